@@ -1,0 +1,26 @@
+"""Kernel ridge regression under covariate shift."""
+
+from . import features, kernels, ratios, solvers
+from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
+from .operators import kernel_operator
+from .ratios import truncate
+from .ridge import KernelRidge, RidgePath, ridge_path
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "KernelRidge",
+    "NotFittedError",
+    "OverlapWarning",
+    "RidgePath",
+    "StateError",
+    "features",
+    "kernel_operator",
+    "kernels",
+    "ratios",
+    "ridge_path",
+    "solvers",
+    "truncate",
+]

@@ -1,0 +1,94 @@
+"""What all feature maps share."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..inputs import Columns, Data, as_features, like_input
+from ..kernels.base import as_kernel, check_kernel
+from ..kernels.pairs import Pairs
+from ..linalg.blas import matmul
+from ..rows import Rows, as_rows
+from ..runtime.precision import full_precision
+from ..state import Model, frozen_copy
+
+
+@dataclass(frozen=True)
+class Basis:
+    """phi(x) = kernel(x, centers) @ mixing, so that a model in these features is a kernel expansion."""
+
+    kernel: nn.Module
+    centers: Tensor  # (m, .)
+    mixing: Tensor  # float64: upper triangular (m, m), or (m,) for a diagonal
+
+    def __len__(self) -> int:
+        return len(self.centers)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(..., n, d) to (..., n, m), differentiably."""
+        # A triangular mixing undoes near-dependence between columns, which float32 would have rounded away.
+        dtype = torch.float64 if self.mixing.ndim == 2 else x.dtype
+        block = Pairs(x.to(dtype), self.centers.to(dtype)).evaluate(self.kernel)
+        return (block @ self.mixing if self.mixing.ndim == 2 else block * self.mixing).to(x.dtype)
+
+    def expand(self, weights: Tensor) -> Tensor:
+        """mixing @ weights: from (m, k) weights of the features to coefficients of the kernel columns."""
+        return matmul(self.mixing, weights) if self.mixing.ndim == 2 else self.mixing[:, None] * weights
+
+    def mix(self, sums: Tensor) -> Tensor:
+        """mixing.T @ sums: from (m, k) sums over kernel columns to sums over features."""
+        return matmul(self.mixing.T, sums) if self.mixing.ndim == 2 else self.mixing[:, None] * sums
+
+
+@dataclass(frozen=True)
+class FeatureState:
+    basis: Basis
+    example: Tensor  # (1, d): a row of the data
+    columns: Columns
+
+
+class FeatureMap(Model[FeatureState]):
+    """A fitted map from (..., d) to (..., m), differentiable in its input.
+
+    ``fit`` freezes a copy of the kernel. With ``learn_kernel`` the map follows the live kernel and passes it gradients.
+    """
+
+    def __init__(self, kernel: nn.Module, learn_kernel: bool) -> None:
+        super().__init__()
+        self.kernel, self.learn_kernel = as_kernel(kernel), learn_kernel
+
+    @torch.no_grad()
+    @full_precision()
+    def fit(self, x: Data, weights: Data = None, x_target: Data = None) -> Self:
+        """Draw the features for rows x (n, d), which may have weights (n,) and unlabelled target rows."""
+        count = len(as_features(x))
+        rows = as_rows(x, torch.zeros(count, device="cpu"), weights)
+        kernel, example = frozen_copy(self.kernel, rows.device), rows.sample(1, 0)[0].clone()
+        check_kernel(kernel, example)
+        target = None if x_target is None else rows.as_features(x_target, "x_target")
+        self.state = FeatureState(self.draw(kernel, rows, target), example, rows.columns)
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = self.state
+        x = x[:, None] if x.ndim == 1 else x
+        if x.shape[-1] != state.example.shape[1]:
+            raise ValueError(f"x has {x.shape[-1]} features (columns), but {state.example.shape[1]} are expected")
+        with full_precision():
+            basis = self.follow(self.kernel, state.basis) if self.learn_kernel else state.basis
+            return basis(x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64))
+
+    @torch.no_grad()
+    def transform(self, x: Data) -> Any:
+        """The features of a tensor, an array or a DataFrame, without gradients."""
+        rows = as_features(x, columns=self.state.columns).to(self.state.example.device)
+        return like_input(torch.cat([self(part) for part in rows.split(4096)]), x)
+
+    def draw(self, kernel: nn.Module, rows: Rows, target: Tensor | None) -> Basis:
+        raise NotImplementedError
+
+    def follow(self, kernel: nn.Module, drawn: Basis) -> Basis:
+        """The same draw for the kernel as it is now, differentiable in its parameters."""
+        raise NotImplementedError

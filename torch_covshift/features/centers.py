@@ -1,0 +1,70 @@
+"""The choice of Nyström centres."""
+
+import torch
+from torch import Tensor, nn
+
+from ..inputs import Data, one_of
+from ..kernels.pairs import diagonal
+from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky
+from ..operators import build_operator
+from ..rows import Rows
+
+RULES = ("auto", "uniform", "weighted", "pivoted", "target")
+
+_POOL_PER_CENTER = 4
+_SMALLEST_PIVOT = 1e-11  # of k(x, x); a centre that adds less is a combination of the others but for rounding
+
+
+def check_rule(centers: str | Data) -> None:
+    if isinstance(centers, str):
+        one_of(centers, "centers", RULES)
+
+
+@torch.no_grad()
+def choose_centers(
+    kernel: nn.Module, rows: Rows, target: Tensor | None, rule: str | Data, count: int, seed: int
+) -> Tensor:
+    """Up to ``count`` rows by the rule, or the rows given in its place, less any that the others span."""
+    if not isinstance(rule, str):
+        centers = rows.as_features(rule, "centers")
+        if len(centers) == 0:
+            raise ValueError("centers has no rows")
+    elif rule in ("uniform", "weighted"):
+        centers = rows.sample(count, seed, by_weight=rule == "weighted")[0]
+    else:
+        if rule == "target" and target is None:
+            raise ValueError("centers='target' needs the target rows: pass x_target to fit")
+        pool, mass = _pool(rows, None if rule == "pivoted" else target, _POOL_PER_CENTER * count, seed)
+        centers = pool[_pivots(kernel, pool, mass, count, seed)]
+    centers = _independent(kernel, centers)
+    # Ranks with different hardware may round differently, so all take the first one's choice.
+    return rows.team.gather(centers if rows.team.rank == 0 else centers[:0])
+
+
+def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Rows and their masses, standing for the weighted source, or for it and the target in equal parts."""
+    pool, mass = rows.sample(size, seed)
+    if target is None:
+        return pool, mass
+    generator = torch.Generator().manual_seed(seed)
+    target = rows.team.gather(target[torch.randperm(len(target), generator=generator, device="cpu")[: size // 2]])
+    return torch.cat([pool, target]), torch.cat([mass, (mass.sum() / max(1, len(target))).expand(len(target))])
+
+
+def _pivots(kernel: nn.Module, pool: Tensor, mass: Tensor, count: int, seed: int) -> Tensor | slice:
+    if len(pool) <= count:
+        return slice(None)
+    block = build_operator(kernel, pool, pool, torch.float64).block
+    cholesky = PivotedCholesky(block, diagonal(kernel, pool.double()), mass.sqrt(), count, torch.float64, seed)
+    while cholesky.grow(max(16, min(256, count // 6))):
+        pass
+    return cholesky.pivots if cholesky.rank else slice(1)
+
+
+def _independent(kernel: nn.Module, centers: Tensor) -> Tensor:
+    matrix = build_operator(kernel, centers, centers, torch.float64).block()
+    spread = matrix.diagonal().sqrt().clamp_min(torch.finfo(matrix.dtype).tiny)
+    pivots, _ = greedy_cholesky(matrix.div_(spread).div_(spread[:, None]), _SMALLEST_PIVOT, len(centers))
+    if len(pivots) == 0:
+        raise ValueError("the kernel is zero at every centre: check x and centers")
+    return centers[pivots]

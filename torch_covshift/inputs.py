@@ -1,0 +1,163 @@
+"""User data to checked tensors, once, at the boundary."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Data = Any  # a tensor, a NumPy array, a DataFrame, a Series or nested lists
+Columns = tuple[str, ...] | None
+
+
+def column_names(data: Data) -> Columns:
+    """A DataFrame's column names, and None for anything else."""
+    return tuple(map(str, data.columns)) if hasattr(data, "columns") else None
+
+
+def as_features(
+    data: Data, name: str = "x", *, columns: Columns = None, width: int | None = None, first_row: int = 0
+) -> Tensor:
+    """Finite (n, d) rows in float32 or float64, which may share memory with ``data``.
+
+    A DataFrame is aligned to ``columns`` by name. A vector is one column. ``first_row`` numbers the rows in messages.
+    """
+    x = _as_tensor(data, name, columns, first_row)
+    x = x[:, None] if x.ndim == 1 else x
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise ValueError(f"{name} must have shape (rows, features) or (rows,), not {tuple(x.shape)}")
+    if width is not None and x.shape[1] != width:
+        raise ValueError(f"{name} has {x.shape[1]} features (columns), but {width} are expected")
+    return x
+
+
+def as_labels(data: Data, x: Tensor, name: str = "y", *, first_row: int = 0) -> Tensor:
+    """Finite (n,) or (n, k) labels in float64 on the device of ``x``."""
+    y = _as_tensor(data, name, None, first_row)
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(f"{name} must have shape (rows,) or (rows, outputs), not {tuple(y.shape)}")
+    if len(y) != len(x):
+        raise ValueError(f"{name} has {len(y)} rows, but x has {len(x)}: their lengths must match")
+    return y.to(x.device, torch.float64)
+
+
+def as_weights(data: Data, x: Tensor, name: str = "weights", *, first_row: int = 0) -> Tensor:
+    """Non-negative (n,) weights in float64 on the device of ``x``; None means ones."""
+    if data is None:
+        return torch.ones(len(x), dtype=torch.float64, device=x.device)
+    weights = as_labels(data, x, name, first_row=first_row)
+    if weights.numel() != len(x):
+        raise ValueError(f"{name} must hold one value per row, not shape {tuple(weights.shape)}")
+    weights = weights.reshape(-1)
+    if (weights < 0).any():
+        raise ValueError(f"{name} is negative at row {first_row + int((weights < 0).nonzero()[0])}")
+    return weights
+
+
+def as_ratios(data: Data, name: str = "ratios") -> Tensor:
+    """Non-negative values, one per row and in the shape given. They may be infinite."""
+    ratios = _as_tensor(data, name, None, finite=False)
+    if ratios.ndim == 0 or ratios.numel() != len(ratios):
+        raise ValueError(f"{name} must hold one value per row, not shape {tuple(ratios.shape)}")
+    if not (ratios >= 0).all():
+        raise ValueError(f"{name} is negative or NaN at row {int((~(ratios >= 0)).nonzero()[0, 0])}")
+    return ratios
+
+
+def like_input(result: Tensor, data: Data) -> Any:
+    """A tensor on the device of ``data`` if that is a tensor, and a NumPy array otherwise."""
+    return result.to(data.device) if isinstance(data, Tensor) else result.detach().cpu().numpy()
+
+
+def positive_number(value: Any, name: str) -> float:
+    if isinstance(value, str | bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value.detach() if isinstance(value, Tensor) else value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {number}")
+    return number
+
+
+def positive_integer(value: Any, name: str) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
+
+
+def one_of(value: Any, name: str, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _as_tensor(data: Data, name: str, columns: Columns, first_row: int = 0, finite: bool = True) -> Tensor:
+    if data is None:
+        raise TypeError(f"{name} must hold numbers, not None")
+    if hasattr(data, "toarray") or getattr(data, "layout", torch.strided) != torch.strided:
+        raise TypeError(f"{name} is sparse: pass a dense array")
+    names = column_names(data)
+    if isinstance(data, Tensor):
+        tensor = data
+    elif names is None:
+        tensor = torch.from_numpy(_as_array(data, name))
+    else:
+        tensor, names = torch.from_numpy(_frame_array(data, name, names, columns or names)), columns or names
+    if tensor.is_complex():
+        raise TypeError(f"{name} must hold real numbers, not complex ones")
+    if tensor.dtype not in (torch.float32, torch.float64):
+        tensor = tensor.float() if tensor.is_floating_point() else tensor.double()
+    if finite:
+        _require_finite(tensor.detach(), name, names, first_row)
+    return tensor
+
+
+def _frame_array(frame: Data, name: str, names: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
+    labels = dict(zip(names, frame.columns))
+    if missing := [column for column in wanted if column not in labels]:
+        raise ValueError(f"{name} is missing the columns {missing}")
+    if len(labels) < len(names) and (repeated := [column for column in wanted if names.count(column) > 1]):
+        raise ValueError(f"{name} has more than one column named {repeated[0]!r}")
+    if not wanted:
+        raise ValueError(f"{name} has no columns")
+    if wanted == names and all(isinstance(kind, np.dtype) and kind.kind == "f" for kind in set(frame.dtypes)):
+        return _as_array(frame, name)
+    return np.stack([_as_array(frame[labels[column]], f"column {column!r} of {name}") for column in wanted], 1)
+
+
+def _as_array(data: Data, name: str) -> np.ndarray:
+    if "datetime" in str(getattr(data, "dtype", "")).lower():
+        raise TypeError(f"{name} holds dates: convert them to numbers in a unit of your choice")
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of equal length") from error
+    if array.dtype.kind == "O":
+        array = np.array([_as_number(value, name) for value in array.flat]).reshape(array.shape)
+    if array.dtype.kind not in "biuf":
+        kind = "text" if array.dtype.kind in "SUT" else array.dtype
+        raise TypeError(f"{name} must hold real numbers, not {kind}")
+    if np.ma.is_masked(data):
+        array = np.where(data.mask, np.nan, array)
+    single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    return np.require(array, np.float32 if single else np.float64, ["C", "W", "A"])
+
+
+def _as_number(value: Any, name: str) -> float:
+    if value is None or type(value).__name__ == "NAType":
+        return math.nan
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{name} must hold numbers, not text such as {value!r}")
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must hold numbers, not {type(value).__name__}")
+    return float(value)
+
+
+def _require_finite(tensor: Tensor, name: str, names: Columns, first_row: int) -> None:
+    if tensor.ndim == 0 or math.isfinite(tensor.sum()) or tensor.isfinite().all():
+        return
+    row, *rest = (~tensor.isfinite()).nonzero()[0].tolist()
+    fault = "NaN (a missing value)" if tensor[(row, *rest)].isnan() else "an infinite value"
+    column = f", column {repr(names[rest[0]]) if names else rest[0]}" if rest else ""
+    raise ValueError(f"{name} has {fault} at row {first_row + row}{column}: all values must be finite")

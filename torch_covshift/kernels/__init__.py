@@ -1,0 +1,20 @@
+"""Kernels as modules. ``kernel(x, z)`` is the dense block; ``+`` and ``*`` combine kernels and scale them."""
+
+from .base import Kernel, Product, Scaled, Sum, Warped
+from .dot_product import Linear, Polynomial
+from .sobolev import Sobolev
+from .stationary import RBF, Matern, RationalQuadratic
+
+__all__ = [
+    "RBF",
+    "Kernel",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "Product",
+    "RationalQuadratic",
+    "Scaled",
+    "Sobolev",
+    "Sum",
+    "Warped",
+]

@@ -1,0 +1,37 @@
+"""Kernels of the inner product x . z."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..inputs import positive_integer
+from .base import Kernel, log_parameter
+from .pairs import Block, Pairs
+
+
+class Linear(Kernel):
+    """x . z."""
+
+    def formula(self, pairs: Pairs) -> Block:
+        return pairs.inner_product()
+
+
+class Polynomial(Kernel):
+    """(offset + x . z)^degree. A positive offset is learnable; 0 stays 0."""
+
+    def __init__(self, degree: int = 2, offset: float = 1.0) -> None:
+        super().__init__()
+        self.degree = positive_integer(degree, "degree")
+        self.log_offset = None if offset == 0 else log_parameter(offset, "offset")
+
+    @property
+    def offset(self) -> Tensor:
+        return torch.zeros((), device="cpu") if self.log_offset is None else self.log_offset.exp()
+
+    def formula(self, pairs: Pairs) -> Block:
+        base = pairs.inner_product() + pairs.constant(self.offset)
+        return math.prod([base] * (self.degree - 1), start=base)  # KeOps takes powers in single precision
+
+    def extra_repr(self) -> str:
+        return f"degree={self.degree}, offset={float(self.offset.detach()):.3g}"

@@ -1,0 +1,114 @@
+"""The geometry that kernel formulas are written over, so that one formula serves every backend."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+Block = Any  # a tensor, or a lazy tensor with the same arithmetic
+
+_DIRECT_WIDTH = 4  # above this many features, a float64 matrix product beats subtraction
+LARGEST_EXPONENT = {torch.float32: 60.0, torch.float64: 300.0}  # exp(-s) stops here, short of slow denormals
+
+
+def call_like_input(module: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call a user's module with its parameters in the dtype and on the device of the inputs."""
+    if not isinstance(module, nn.Module):
+        return module(*inputs)
+    tensors, like = [*module.named_parameters(), *module.named_buffers()], inputs[0]
+    cast = {name: value.to(like if value.is_floating_point() else like.device) for name, value in tensors}
+    changed = {name: cast[name] for name, value in tensors if cast[name] is not value}
+    return functional_call(module, changed, inputs) if changed else module(*inputs)
+
+
+def distance_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows whose inner products are |a - b|^2."""
+    a_norms, b_norms = a.square().sum(-1, keepdim=True), b.square().sum(-1, keepdim=True)
+    left = torch.cat([a, a_norms, torch.ones_like(a_norms)], -1)
+    return left, torch.cat([-2 * b, torch.ones_like(b_norms), b_norms], -1)
+
+
+def distances_by_product(a: Tensor, b: Tensor) -> Tensor:
+    """|a - b|^2 for float64 rows. What is below the rounding error becomes 0, so that copies are exactly 0 apart."""
+    left, right = distance_factors(a, b)
+    squared = left @ right.mT
+    return torch.where(squared > 64 * torch.finfo(a.dtype).eps * left[..., -2:-1], squared, 0)
+
+
+class Pairs:
+    """All pairs of rows of x (..., n, d) and z (..., m, d), as dense (..., n, m) blocks."""
+
+    def __init__(self, x: Tensor, z: Tensor) -> None:
+        self.x, self.z = x, z
+
+    def evaluate(self, kernel: Any) -> Block:
+        return kernel.formula(self) if getattr(kernel, "has_formula", False) else self.call(kernel)
+
+    def call(self, kernel: nn.Module) -> Block:
+        """The block of a kernel that has only ``forward``."""
+        return call_like_input(kernel, self.x, self.z)
+
+    def mapped(self, transform: nn.Module) -> Self:
+        x = call_like_input(transform, self.x)
+        return type(self)(x, x if self.z is self.x else call_like_input(transform, self.z))
+
+    def constant(self, value: Tensor) -> Block:
+        return value.to(self.x)
+
+    def inner_product(self) -> Block:
+        return self.x @ self.z.mT
+
+    def minimum(self) -> Block:
+        """The product over features of min(x, z)."""
+        block, *others = (torch.minimum(*column) for column in self._columns(self.x, self.z))
+        for other in others:
+            block = block * other
+        return block
+
+    def squared_distance(self, scale: Tensor) -> Block:
+        """|scale * (x - z)|^2, with one scale or one per feature."""
+        width = self.x.shape[-1]
+        if width <= _DIRECT_WIDTH:
+            scales = self.constant(scale).expand(width)
+            return sum(((a - b) * by).square() for (a, b), by in zip(self._columns(self.x, self.z), scales))
+        return distances_by_product(*self.scaled(scale)).to(self.x.dtype)
+
+    def scaled(self, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """x and z in float64, centred together and then scaled, so that a far origin costs no digits."""
+        some = self.z.detach()[..., :: max(1, self.z.shape[-2] // 64), :]
+        centre = some.double().nanmean(-2, keepdim=True).nan_to_num()
+        b = (self.z - centre) * scale.to(centre)
+        return (b if self.x is self.z else (self.x - centre) * scale.to(centre)), b
+
+    def sqrt(self, block: Block) -> Block:
+        """The square root, with a zero gradient at 0 in place of an infinite one."""
+        return block.clamp_min(torch.finfo(block.dtype).tiny).sqrt()
+
+    def exp_minus(self, block: Block) -> Block:
+        return (-block).clamp_min(-LARGEST_EXPONENT[block.dtype]).exp()
+
+    def _columns(self, x: Tensor, z: Tensor) -> Any:
+        return zip(x.unsqueeze(-2).unbind(-1), z.mT.contiguous().unsqueeze(-2).unbind(-3))
+
+
+class SelfPairs(Pairs):
+    """Each row of x (n, d) with itself: the (n,) diagonal of the block."""
+
+    def call(self, kernel: nn.Module) -> Block:
+        return torch.cat([call_like_input(kernel, rows, rows).diagonal().clone() for rows in self.x.split(128)])
+
+    def inner_product(self) -> Block:
+        return self.x.square().sum(-1)
+
+    def minimum(self) -> Block:
+        return self.x.prod(-1)
+
+    def squared_distance(self, scale: Tensor) -> Block:
+        return self.x.new_zeros(len(self.x))
+
+
+def diagonal(kernel: nn.Module, x: Tensor) -> Tensor:
+    """k(x_i, x_i) for any kernel."""
+    return SelfPairs(x, x).evaluate(kernel)

@@ -1,0 +1,148 @@
+"""Kernels of r, the Euclidean distance over the lengthscale."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..inputs import one_of
+from .base import Kernel, log_parameter
+from .pairs import Block, Pairs
+
+Lengthscale = float | Sequence[float] | np.ndarray | Tensor
+
+
+@dataclass(frozen=True)
+class Profile:
+    """polynomial(s) * exp(-s), where s is the squared distance, or with ``root`` the distance.
+
+    These few numbers describe RBF and the Materns, so a compiled backend implements the family once.
+    """
+
+    coefficients: tuple[float, ...]  # of the polynomial, from the constant upwards
+    root: bool
+    over_s: bool = False  # also divide by s, giving 0 at s = 0; only the slope of Matern 1/2 does
+
+    def __call__(self, squared: Block, pairs: Pairs) -> Block:
+        s = pairs.sqrt(squared) if self.root else squared
+        value = pairs.exp_minus(s)
+        if self.coefficients != (1.0,):
+            polynomial: Block = self.coefficients[-1]
+            for coefficient in self.coefficients[-2::-1]:
+                polynomial = s * polynomial + coefficient
+            value = value * polynomial
+        return value * squared.sign() / s if self.over_s else value
+
+    @property
+    def slope(self) -> "Profile":
+        """The derivative with respect to the squared distance."""
+        polynomial = np.polynomial.Polynomial(self.coefficients)
+        coefficients = ((polynomial.deriv() - polynomial).coef / (2 if self.root else 1)).tolist()
+        if self.root and coefficients[0] == 0:
+            return Profile(tuple(coefficients[1:]), root=True)
+        return Profile(tuple(coefficients), self.root, over_s=self.root)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether an error in a small squared distance moves the value no more than in proportion."""
+        return not self.over_s and (not self.root or len(self.coefficients) > 1)
+
+
+class Stationary(Kernel):
+    """A kernel with one learnable lengthscale, or one per feature."""
+
+    def __init__(self, lengthscale: Lengthscale = 1.0) -> None:
+        super().__init__()
+        self.log_lengthscale = log_parameter(lengthscale, "lengthscale", most_dimensions=1)
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.log_lengthscale.exp()
+
+    def inverse_lengthscale(self, width: int) -> Tensor:
+        if self.log_lengthscale.numel() not in (1, width):
+            raise ValueError(f"lengthscale has {self.log_lengthscale.numel()} values, but x has {width} features")
+        return (-self.log_lengthscale.double()).exp()
+
+    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Draws of t such that t times a standard normal vector is a frequency of the kernel at lengthscale 1."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        saved = state_dict.get(prefix + "log_lengthscale")
+        if isinstance(saved, Tensor) and saved.shape != self.log_lengthscale.shape:
+            self.log_lengthscale.data = self.log_lengthscale.new_zeros(saved.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"lengthscale={np.array2string(self.lengthscale.detach().double().cpu().numpy(), precision=3)}"
+
+
+class Radial(Stationary):
+    """profile(|rate * (x - z) / lengthscale|^2)."""
+
+    profile: Profile
+    rate: float
+
+    def scale(self, width: int) -> Tensor:
+        return self.rate * self.inverse_lengthscale(width)
+
+    def formula(self, pairs: Pairs) -> Block:
+        return self.profile(pairs.squared_distance(self.scale(pairs.x.shape[-1])), pairs)
+
+
+class RBF(Radial):
+    """exp(-r^2 / 2)."""
+
+    profile = Profile((1.0,), root=False)
+    rate = math.sqrt(0.5)
+
+    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
+        return np.ones(count)
+
+
+class Matern(Radial):
+    """exp(-s), (1 + s) exp(-s) or (1 + s + s^2 / 3) exp(-s) for nu = 1/2, 3/2 or 5/2, with s = sqrt(2 nu) r."""
+
+    def __init__(self, nu: float = 1.5, lengthscale: Lengthscale = 1.0) -> None:
+        super().__init__(lengthscale)
+        one_of(nu, "nu", (0.5, 1.5, 2.5))
+        self.nu = float(nu)
+
+    @property
+    def profile(self) -> Profile:  # type: ignore[override]
+        return Profile((1.0, 1.0, 1 / 3)[: math.ceil(self.nu)], root=True)
+
+    @property
+    def rate(self) -> float:  # type: ignore[override]
+        return math.sqrt(2 * self.nu)
+
+    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
+        return random.gamma(self.nu, 1 / self.nu, count) ** -0.5
+
+    def extra_repr(self) -> str:
+        return f"nu={self.nu}, {super().extra_repr()}"
+
+
+class RationalQuadratic(Stationary):
+    """(1 + r^2 / (2 alpha))^-alpha."""
+
+    def __init__(self, lengthscale: Lengthscale = 1.0, alpha: float = 1.0) -> None:
+        super().__init__(lengthscale)
+        self.log_alpha = log_parameter(alpha, "alpha")
+
+    @property
+    def alpha(self) -> Tensor:
+        return self.log_alpha.exp()
+
+    def formula(self, pairs: Pairs) -> Block:
+        scale = self.inverse_lengthscale(pairs.x.shape[-1]) * (2 * self.alpha).rsqrt()
+        # Not a power, which KeOps takes in single precision.
+        return pairs.exp_minus((pairs.squared_distance(scale) + 1).log() * pairs.constant(self.alpha))
+
+    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
+        alpha = float(self.alpha.detach())
+        return random.gamma(alpha, 1 / alpha, count) ** 0.5

@@ -1,0 +1,96 @@
+"""Learnable maps of single rows, for `Warped` kernels. Their parameters are in units that suit one common prior."""
+
+import torch
+from torch import Tensor, nn
+
+X = {}
+
+
+def quantile_knots(x: Tensor, pieces: int) -> Tensor:
+    """(d, pieces + 1): the values that cut each feature of x into pieces with equally many rows."""
+    places = torch.linspace(0, len(x) - 1, pieces + 1, dtype=torch.float64, device=x.device).round().long()
+    return x.detach().sort(0).values[places].T.double().contiguous()
+
+
+def _parameter(*shape: int, like: Tensor) -> nn.Parameter:
+    return nn.Parameter(like.new_zeros(shape, dtype=torch.float64))
+
+
+class Rescale(nn.Module):
+    """gain_j x_j. Under `Linear` it is a trend whose slopes are shrunk feature by feature."""
+
+    def __init__(self, x: Tensor, gain: float = 1.0) -> None:
+        super().__init__()
+        self.gain, self.log_variances = gain, _parameter(x.shape[1], like=x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (
+            self.gain * (self.log_variances * (X.get("ml", 0.5) if getattr(self, "m", 0) else X.get("ll", 0.5))).exp()
+        )
+
+
+class Metric(nn.Module):
+    """u + u M, with u_j = x_j / lengthscale_j: a full Mahalanobis metric that starts as the diagonal one."""
+
+    def __init__(self, x: Tensor, lengthscale: float = 1.0) -> None:
+        super().__init__()
+        self.rescale, self.mixing = Rescale(x, 1 / lengthscale), _parameter(x.shape[1], x.shape[1], like=x)
+        self.rescale.m = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaled = self.rescale(x)
+        return scaled + scaled @ (self.mixing * (X.get("m", 0.4) / len(self.mixing) ** 0.5))
+
+
+class MonotoneWarp(nn.Module):
+    """An increasing piecewise linear map of each feature, with knots at the quantiles of x. It starts as a shift."""
+
+    knots: Tensor
+
+    def __init__(self, x: Tensor, pieces: int = 16) -> None:
+        super().__init__()
+        self.register_buffer("knots", quantile_knots(x, pieces))
+        self.bends = _parameter(x.shape[1], pieces, like=x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        log_slopes = X.get("w", 0.25) * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
+        slopes = (log_slopes - log_slopes.mean(1, keepdim=True)).exp()
+        if X.get("norm"):
+            hs = torch.nn.functional.pad((slopes * self.knots.diff()).cumsum(1), (1, 0))
+            mid = lambda k: ((k[:, 1:] + k[:, :-1]) / 2).var(1, keepdim=True) + 1e-9
+            slopes = slopes * (mid(self.knots) / mid(hs)).sqrt()
+        rises = slopes * self.knots.diff()
+        offsets = rises.cumsum(1) - slopes * self.knots[:, 1:]
+        columns = x.flatten(0, -2).T.contiguous()
+        piece = torch.searchsorted(self.knots[:, 1:-1].contiguous(), columns.detach())
+        return torch.addcmul(offsets.gather(1, piece), slopes.gather(1, piece), columns).T.reshape(x.shape)
+
+
+class Ramps(nn.Module):
+    """Ramps between the quantiles of each feature. Under `Linear` they give a sum of curves of one feature each."""
+
+    features: Tensor
+    starts: Tensor
+    widths: Tensor
+    heights: Tensor
+    means: Tensor
+
+    def __init__(self, x: Tensor, pieces: int = 12, gain: float = 1.0) -> None:
+        super().__init__()
+        knots = quantile_knots(x, pieces)
+        widths = knots.diff()
+        live = widths > 0
+        # Brownian motion in time that is half the feature and half its rank.
+        time = widths / widths.sum(1, keepdim=True) + 1 / live.sum(1, keepdim=True)
+        self.register_buffer("features", live.nonzero()[:, 0])
+        self.register_buffer("starts", knots[:, :-1][live])
+        self.register_buffer("widths", widths[live])
+        self.register_buffer("heights", gain * (time[live] / 2).sqrt())
+        self.register_buffer("means", self._ramps(knots.T).mean(0))
+        self.log_variances = _parameter(x.shape[1], like=x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._ramps(x) - self.means) * (self.heights * (self.log_variances / 2).exp()[self.features])
+
+    def _ramps(self, x: Tensor) -> Tensor:
+        return (x[..., self.features] - self.starts).div_(self.widths).clamp(0, 1)

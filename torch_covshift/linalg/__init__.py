@@ -1,0 +1,1 @@
+"""Numerical linear algebra on tensors and callables. Nothing here knows about kernels."""

@@ -1,0 +1,57 @@
+"""Large matrix products, outside autograd.
+
+On the CPU they go to NumPy: its BLAS has a symmetric product, and on AMD processors is over twice as fast as torch's.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..runtime.memory import allocate
+from ..runtime.threads import in_parallel, serial_blas, split, thread_count
+
+READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
+_SMALL_FLOPS = 2e7
+_GRAM_BLOCKS = 4
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """(n, r) @ (r, k)."""
+    (n, inner), k = a.shape, b.shape[1]
+    flops = max(2 * n * inner * k, READ_COST * max(a.numel(), b.numel()))
+    if a.device.type != "cpu" or flops < _SMALL_FLOPS:
+        return a @ b
+    left, right, threads = a.numpy(), b.numpy(), thread_count(flops)
+    with serial_blas():
+        if inner > 8 * max(n, k):
+            return torch.from_numpy(sum(in_parallel(lambda part: left[:, part] @ right[part], split(inner, threads))))
+        product = allocate(n, k, dtype=a.dtype, device=a.device)
+        out = product.numpy()
+        if n >= k:
+            in_parallel(lambda part: np.matmul(left[part], right, out=out[part]), split(n, threads))
+        else:
+            in_parallel(lambda part: np.matmul(left, right[:, part], out=out[:, part]), split(k, threads))
+        return product
+
+
+def gram(a: Tensor) -> Tensor:
+    """a @ a.T in float64, for a of shape (r, n). Summing in parts keeps float32 rounding from growing with n."""
+    rank, length = a.shape
+    if a.device.type != "cpu" or rank * rank * length < _SMALL_FLOPS:
+        total = a.new_zeros(rank, rank, dtype=torch.float64)
+        for part in a.split(2**14, 1):
+            total += part @ part.T
+        return total
+    array = a.numpy()
+    threads = min(thread_count(rank * rank * length), max(_GRAM_BLOCKS, length // rank))
+
+    def partial_sum(part: slice) -> np.ndarray:
+        total = np.zeros((rank, rank))
+        for start in range(part.start, part.stop, 2**14):
+            block = array[:, start : min(start + 2**14, part.stop)]
+            total += block @ block.T
+        return total
+
+    with serial_blas():
+        first, *others = in_parallel(partial_sum, split(length, threads))
+    return torch.from_numpy(sum(others, first))

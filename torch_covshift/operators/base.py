@@ -1,0 +1,61 @@
+"""What every backend offers."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.precision import full_precision
+from ..runtime.team import ALONE, Team
+
+Index = Tensor | slice
+EVERYTHING = slice(None)
+
+
+class KernelOperator(ABC):
+    """K = k(x, z), of shape (n, m). Like the dense block, it stands for the kernel and rows that it was made from.
+
+    ``@`` is for users, and differentiable. The other methods are for solvers, and run under ``torch.no_grad``.
+    """
+
+    backend: str
+
+    def __init__(self, x: Tensor, z: Tensor, dtype: torch.dtype) -> None:
+        self.shape = torch.Size((len(x), len(z)))
+        self.symmetric = x is z
+        self.dtype, self.device = dtype, x.device
+
+    def __matmul__(self, v: Any) -> Tensor:
+        """(m,) to (n,), or (m, k) to (n, k)."""
+        v = torch.as_tensor(v, device=self.device)
+        if v.ndim not in (1, 2) or len(v) != self.shape[1]:
+            raise ValueError(f"v must have shape ({self.shape[1]},) or ({self.shape[1]}, k), not {tuple(v.shape)}")
+        with full_precision():
+            product = self.apply(v if v.ndim == 2 else v[:, None]).to(torch.promote_types(self.dtype, v.dtype))
+        return product if v.ndim == 2 else product[:, 0]
+
+    @property
+    @abstractmethod
+    def T(self) -> "KernelOperator":
+        """The transpose."""
+
+    @abstractmethod
+    def apply(self, v: Tensor) -> Tensor:
+        """K @ v in float64, for v of shape (m, k), recording gradients."""
+
+    @abstractmethod
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        """This rank's summand of K @ v, in float64. It calls no collective."""
+
+    @abstractmethod
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        """K[rows][:, columns] as a new dense tensor."""
+
+    @abstractmethod
+    def cost(self, outputs: int) -> float:
+        """The time of a product with this many columns, in float32 flops of a large matrix product."""
+
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+        """K.T @ (weights * (K @ v - offset)) in float64, for weights (n,) and an offset (n, k) or (1, k)."""
+        return self.T.multiply(weights[:, None] * (self.multiply(v) - offset))

@@ -1,0 +1,160 @@
+"""A kernel matrix ready for a backend: two sets of rows, and the rule that turns a pair of them into an entry."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from ..kernels.bases import cosine
+from ..kernels.pairs import Pairs, distance_factors, distances_by_product
+from ..kernels.stationary import Profile
+
+# Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
+# subtraction, and by 1e-7 times its square when they are found by inner products.
+_LARGEST_FLOAT32_COORDINATE = 100.0
+_LARGEST_PRODUCT_NORM = {torch.float32: 5.0, torch.float64: 1e3}
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """``a`` (n, d) and ``b`` (m, d) keep all their digits and gradients; ``dtype`` is the precision asked for."""
+
+    a: Tensor
+    b: Tensor
+    dtype: torch.dtype
+
+    def transposed(self) -> Self:
+        return dataclasses.replace(self, a=self.b, b=self.a)
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """The precision in which the rows give entries as accurate as ``dtype`` suggests."""
+        return self.dtype
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {}
+
+    def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        """The block for some of the rows, differentiable in all three arguments."""
+        raise NotImplementedError
+
+    def tile(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
+        """The block for some of the rows, as fast as torch can make it."""
+        return self.evaluate(self.a[rows], self.b[columns], {})
+
+    @property
+    def tile_cost(self) -> float:
+        """Of one entry by `tile`, in flops."""
+        return 600 + 8 * self.a.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelEntries(Entries):
+    """kernel(a, b), for any kernel."""
+
+    kernel: nn.Module
+    swapped: bool = False  # kernel(b, a).T instead, which differs where b describes basis functions
+
+    def transposed(self) -> Self:
+        return dataclasses.replace(super().transposed(), swapped=not self.swapped)
+
+    @cached_property
+    def working_dtype(self) -> torch.dtype:  # type: ignore[override]
+        if (
+            self.dtype == torch.float64
+            or self.a.dtype == self.b.dtype == torch.float32
+            or 0 in map(len, (self.a, self.b))
+        ):
+            return self.dtype
+        # Whether float64 rows survive rounding depends on the kernel, so try it on evenly spaced runs of them.
+        a, b = (torch.cat([run[:8] for run in rows.detach().double().chunk(8)]) for rows in (self.a, self.b))
+        with torch.no_grad():
+            exact, rounded = self._block(a, b, {}), self._block(a.float(), b.float(), {})
+        return torch.float32 if (exact - rounded).norm() <= 1e-6 * exact.norm() else torch.float64
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.kernel.named_parameters() if value.requires_grad}
+
+    def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        return self._block(a.to(self.working_dtype), b.to(self.working_dtype), parameters)
+
+    def _block(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        named, rows = (
+            {f"kernel.{name}": value for name, value in parameters.items()},
+            (b, a) if self.swapped else (a, b),
+        )
+        block = functional_call(_Call(self.kernel), named, rows) if named else Pairs(*rows).evaluate(self.kernel)
+        return block.T if self.swapped else block
+
+
+class _Call(nn.Module):
+    def __init__(self, kernel: nn.Module) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return Pairs(a, b).evaluate(self.kernel)
+
+
+@dataclass(frozen=True, eq=False)
+class RadialEntries(Entries):
+    """profile(|a - b|^2), for float64 rows that are centred, and scaled to the kernel's own unit of length."""
+
+    profile: Profile
+
+    @cached_property
+    def radius(self) -> float:
+        sides = [self.a] if self.a is self.b else [self.a, self.b]
+        return max((float(rows.detach().norm(dim=1).max()) for rows in sides if len(rows)), default=0.0)
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        safe = self.radius <= _LARGEST_FLOAT32_COORDINATE and not self.profile.over_s
+        return self.dtype if safe else torch.float64
+
+    @cached_property
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
+        if not self.profile.smooth or self.radius > _LARGEST_PRODUCT_NORM[self.working_dtype]:
+            return None
+        left, right = distance_factors(self.a.detach(), self.b.detach())
+        return left.to(self.working_dtype), right.to(self.working_dtype)
+
+    def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        if self.radius <= _LARGEST_PRODUCT_NORM[torch.float64]:
+            squared = distances_by_product(a, b)
+        else:
+            squared = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
+        return self.profile(squared.to(self.working_dtype), Pairs(a, b))
+
+    def tile(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
+        if self.factors is None:
+            return super().tile(rows, columns)
+        left, right = self.factors[0][rows], self.factors[1][columns]
+        return self.profile(left @ right.T, Pairs(left, right))
+
+    @property
+    def tile_cost(self) -> float:
+        return super().tile_cost if self.factors is None else 250 + 3 * self.a.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class WaveEntries(Entries):
+    """cos(2 pi a . b)."""
+
+    @cached_property
+    def working_dtype(self) -> torch.dtype:  # type: ignore[override]
+        if self.dtype == torch.float64 or 0 in (len(self.a), len(self.b)):
+            return self.dtype
+        # The median, because rough kernels draw a few huge frequencies whose features are noise anyway.
+        turns = (self.a.detach().square().mean(0) @ self.b.detach().square().median(0).values).sqrt()
+        return self.dtype if turns < _LARGEST_FLOAT32_COORDINATE / 10 else torch.float64
+
+    def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        return cosine(a.to(self.working_dtype) @ b.to(self.working_dtype).T)

@@ -1,0 +1,128 @@
+"""Operators that never visit all pairs: sums, inner products, the one-dimensional Sobolev kernel, stored matrices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..linalg.blas import READ_COST, matmul
+from ..runtime.team import ALONE, Team
+from .base import EVERYTHING, Index, KernelOperator
+
+
+class SumOperator(KernelOperator):
+    """sum_t scale_t K_t, with each term on its own backend."""
+
+    def __init__(self, terms: Sequence[tuple[Tensor, KernelOperator]]) -> None:
+        first = terms[0][1]
+        self.shape, self.symmetric, self.dtype, self.device = first.shape, first.symmetric, first.dtype, first.device
+        self.terms = [(scale.to(self.device), term) for scale, term in terms]
+        self.backend = "+".join(dict.fromkeys(term.backend for _, term in terms))
+
+    @property
+    def T(self) -> KernelOperator:
+        return SumOperator([(scale, term.T) for scale, term in self.terms])
+
+    def apply(self, v: Tensor) -> Tensor:
+        return torch.stack([scale * term.apply(v) for scale, term in self.terms]).sum(0)
+
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        return torch.stack([scale * term.multiply(v, team) for scale, term in self.terms]).sum(0)
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        (scale, first), *others = self.terms
+        block = first.block(rows, columns).mul_(scale)
+        for scale, term in others:
+            block.addcmul_(term.block(rows, columns), scale)
+        return block
+
+    def cost(self, outputs: int) -> float:
+        return sum(term.cost(outputs) for _, term in self.terms)
+
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+        if len(self.terms) > 1:
+            return super().multiply_twice(v, weights, offset)
+        scale, term = self.terms[0]
+        return scale * term.multiply_twice(scale * v, weights, offset)
+
+
+class _LinearTimeOperator(KernelOperator):
+    """So cheap that it works in float64, is differentiated as it stands, and is left to one rank."""
+
+    def __init__(self, x: Tensor, z: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(x, z, dtype)
+        self.x = x.double()
+        self.z = self.x if self.symmetric else z.double()
+
+    @property
+    def T(self) -> KernelOperator:
+        return type(self)(self.z, self.x, self.dtype)
+
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        return self.apply(v) if team.rank == 0 else self.x.new_zeros(len(self.x), v.shape[1])
+
+    def cost(self, outputs: int) -> float:
+        return sum(self.shape) * self.x.shape[1] * (2 * READ_COST + 4 * outputs)
+
+
+class InnerProductOperator(_LinearTimeOperator):
+    """x @ z.T."""
+
+    backend = "linear"
+
+    def apply(self, v: Tensor) -> Tensor:
+        return self.x @ (self.z.T @ v.double())
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        return matmul(self.x[rows].detach(), self.z[columns].detach().T).to(self.dtype)
+
+
+class MinimumOperator(_LinearTimeOperator):
+    """min(x, z) in one dimension: the z_j below x contribute z_j v_j, and the rest x v_j."""
+
+    backend = "sorted"
+
+    def apply(self, v: Tensor) -> Tensor:
+        z, order = self.z[:, 0].sort()
+        v, x = v[order].double(), self.x[:, 0].contiguous()
+        below, count = (torch.nn.functional.pad(part.cumsum(0), (0, 0, 1, 0)) for part in (z[:, None] * v, v))
+        # Both sides of a tie are averaged, which gives it the gradient that torch.minimum does.
+        places = torch.searchsorted(z, x), torch.searchsorted(z, x, right=True)
+        low, high = (below[place] + self.x * (count[-1] - count[place]) for place in places)
+        return (low + high) / 2
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        return torch.minimum(self.x[rows], self.z[columns].T).to(self.dtype)
+
+
+class StoredOperator(KernelOperator):
+    """A matrix kept in memory, for solvers that would otherwise compute costly entries many times."""
+
+    backend = "stored"
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__(matrix, matrix.T, matrix.dtype)
+        self.matrix = matrix
+
+    @property
+    def T(self) -> KernelOperator:
+        return StoredOperator(self.matrix.T)
+
+    def apply(self, v: Tensor) -> Tensor:
+        return (self.matrix @ v.to(self.dtype)).double()
+
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        rows, product = team.share(self.shape[0]), v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
+        product[rows] = matmul(self.matrix[rows], v.to(self.dtype))
+        return product
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        return self.matrix[rows][:, columns].clone()
+
+    def cost(self, outputs: int) -> float:
+        return stored_cost(self, outputs)
+
+
+def stored_cost(operator: KernelOperator, outputs: int) -> float:
+    """What a product would cost if the operator's matrix were in memory."""
+    return operator.shape.numel() * operator.dtype.itemsize / 4 * (READ_COST + 2 * outputs)

@@ -1,0 +1,75 @@
+"""Products by dense tiles: any kernel on any device, and the base that faster backends override."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..runtime.memory import allocate, free_bytes
+from ..runtime.team import ALONE, Team
+from .base import EVERYTHING, Index, KernelOperator
+from .entries import Entries
+from .gradients import differentiable_product
+
+_CPU_TILE_SIDE = 512  # stays in the cache
+_DEVICE_TILE_SIDE = 8192  # hides the time of launching kernels
+_SHARED_TILE_SIDE = 4096  # ranks must cut alike, whatever memory each has
+_BYTES_PER_ENTRY = 256  # a tile's temporaries and gradients, with room to spare
+
+
+class TiledOperator(KernelOperator):
+    backend = "tiled"
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries.a, entries.b, entries.dtype)
+        self.entries = entries
+
+    @cached_property
+    def T(self) -> Self:  # type: ignore[override]
+        return type(self)(self.entries.transposed())
+
+    def apply(self, v: Tensor) -> Tensor:
+        return differentiable_product(self, v)
+
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        product = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
+        v = v.to(self.entries.working_dtype)
+        for rows, columns in list(self.tiles(team, self.symmetric))[team.rank :: team.size]:
+            tile = self.entries.tile(rows, columns)
+            product[rows] += tile @ v[columns]
+            if self.symmetric and rows != columns:
+                product[columns] += (v[rows].T @ tile).T
+        return product
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        i, j = (torch.arange(size, device=self.device)[index] for size, index in zip(self.shape, (rows, columns)))
+        block = allocate(len(i), len(j), dtype=self.dtype, device=self.device)
+        for down, across in _tiles(len(i), len(j), self._side(ALONE), False):
+            block[down, across] = self.entries.tile(i[down], j[across])
+        return block
+
+    def cost(self, outputs: int) -> float:
+        entries = self.shape.numel() * self.entries.working_dtype.itemsize / 4
+        return entries * (self.entries.tile_cost / (1 + self.symmetric) + 3 * outputs)
+
+    def tiles(self, team: Team = ALONE, upper_only: bool = False) -> Iterator[tuple[slice, slice]]:
+        return _tiles(self.shape[0], self.shape[1], self._side(team), upper_only)
+
+    def _side(self, team: Team) -> int:
+        if self.device.type == "cpu":
+            return _CPU_TILE_SIDE
+        return _SHARED_TILE_SIDE if team.size > 1 else self._device_side
+
+    @cached_property
+    def _device_side(self) -> int:
+        return max(256, min(_DEVICE_TILE_SIDE, int((free_bytes(self.device) / _BYTES_PER_ENTRY) ** 0.5) // 256 * 256))
+
+
+def _tiles(height: int, width: int, side: int, upper_only: bool) -> Iterator[tuple[slice, slice]]:
+    """Squares, stretched to the same area where the matrix is thinner than one."""
+    tall, wide = (side if upper_only else max(side, side * side // max(16, other)) for other in (width, height))
+    for top in range(0, height, tall):
+        for left in range(top if upper_only else 0, width, wide):
+            yield slice(top, top + tall), slice(left, left + wide)

@@ -1,0 +1,39 @@
+"""The ratio of two known densities."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..inputs import Data, as_features, like_input
+from ..runtime.precision import full_precision
+
+
+class Known(nn.Module):
+    """q(x) / p(x) for two ``torch.distributions``. A scalar distribution applies to each feature independently."""
+
+    def __init__(self, *, source: Distribution, target: Distribution) -> None:
+        super().__init__()
+        for name, distribution in (("source", source), ("target", target)):
+            if not isinstance(distribution, Distribution):
+                raise TypeError(f"{name} must be a torch.distributions.Distribution, not {distribution!r}")
+        self.source, self.target = source, target
+
+    @full_precision()
+    def forward(self, x: Data) -> Any:
+        """(n, d) to (n,). It is 0 where the target has no density, and infinite where only the source has none."""
+        rows = as_features(x)
+        source, target = _log_density(self.source, rows, "source"), _log_density(self.target, rows, "target")
+        return like_input((target - source).exp().where(target > -torch.inf, 0).to(rows.dtype), x)
+
+
+def _log_density(distribution: Distribution, x: Tensor, name: str) -> Tensor:
+    shape = distribution.batch_shape + distribution.event_shape
+    if len(shape) > 1 or (shape.numel() != x.shape[1] and (distribution.event_shape or shape.numel() != 1)):
+        raise ValueError(f"x has {x.shape[1]} features, but the {name} distribution has shape {tuple(shape)}")
+    inside = distribution.support.check(x).reshape(len(x), -1 if len(x) else 1).all(1)
+    logs = x.new_full((len(x),), -torch.inf)
+    if inside.any():
+        logs[inside] = distribution.log_prob(x[inside]).reshape(int(inside.sum()), -1).sum(1).to(x.dtype)
+    return logs

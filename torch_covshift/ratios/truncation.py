@@ -1,0 +1,34 @@
+"""Truncation of likelihood ratios."""
+
+import math
+from typing import Any
+
+from ..inputs import Data, as_ratios, like_input, positive_number
+from ..runtime.team import Team
+
+
+def truncation_level(count: int, second_moment: float = 1.0) -> float:
+    """sqrt(n V^2), for n rows and a bound V^2 on the mean of the squared ratio under the source."""
+    if positive_number(second_moment, "second_moment") < 1:
+        raise ValueError(f"second_moment is at least 1 for every likelihood ratio, so it cannot be {second_moment}")
+    return math.sqrt(count * second_moment)
+
+
+def truncate(
+    ratios: Data, threshold: float | None = None, second_moment: float | None = None, group: Any = None
+) -> Any:
+    """min(ratios, threshold), where the threshold is sqrt(n * second_moment) unless it is given.
+
+    The second moment defaults to its lower bound, 1. It is not estimated from the ratios: that would make the
+    threshold their Euclidean norm, which truncates nothing. With a torch.distributed ``group``, n counts all ranks.
+    """
+    team = Team(group)
+    with team.together():
+        if threshold is not None and second_moment is not None:
+            raise ValueError("pass threshold or second_moment, not both")
+        values = as_ratios(ratios)
+    if threshold is None:
+        level = truncation_level(sum(team.collect(len(values))), 1.0 if second_moment is None else second_moment)
+    else:
+        level = positive_number(threshold, "threshold")
+    return like_input(values.clamp_max(level), ratios)

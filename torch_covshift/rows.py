@@ -1,0 +1,192 @@
+"""Labelled, weighted rows that can be read many times, wherever they are kept."""
+
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .inputs import Columns, Data, as_features, as_labels, as_weights, column_names
+from .runtime.team import ALONE, Team
+
+_BATCH_VALUES = 2**22  # of x and y together, in one batch read from disk or sent to a device
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (n, d), in the user's precision
+    y: Tensor  # (n,) or (n, k) as given, and (n, k) from `Rows`; float64
+    weights: Tensor  # (n,), float64
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This rank's rows, with totals over all ranks."""
+
+    read: Callable[[], Iterable[Batch]]
+    resident: bool  # whether they are a single batch on the device
+    count: int
+    first: int  # the position of this rank's first row among all
+    total_weight: float
+    label_mean: Tensor  # (k,), weighted
+    label_shape: tuple[int, ...]  # () or (k,)
+    width: int
+    columns: Columns
+    dtype: torch.dtype
+    device: torch.device
+    team: Team
+
+    def __iter__(self) -> Iterator[Batch]:
+        for x, y, weights in self.read():
+            y = y if y.ndim == 2 else y[:, None]
+            yield Batch(x.to(self.device, self.dtype), y.to(self.device), weights.to(self.device))
+
+    def whole(self) -> Batch:
+        """A copy of every rank's rows."""
+        return Batch(*(self.team.gather(part) for part in _concatenate(self)))
+
+    def sample(self, size: int, seed: int, by_weight: bool = True) -> tuple[Tensor, Tensor]:
+        """Up to ``size`` distinct rows of x in order of priority, and weights under which their sums are unbiased.
+
+        This is priority sampling: heavy rows are always kept, and the draw does not depend on batches or ranks.
+        """
+        random = np.random.Generator(np.random.PCG64(seed).advance(self.first))
+        kept: list[Tensor] = []
+        for x, _, weights in self:
+            noise = 1 - torch.from_numpy(random.random(len(x))).to(self.device)
+            best = _highest([(weights if by_weight else weights.sign()) / noise, x, weights], size + 1)
+            kept = _highest([torch.cat(pair) for pair in zip(kept, best)], size + 1) if kept else best
+        priority, x, weights = _highest([self.team.gather(part) for part in kept], size + 1)
+        cutoff = priority[size] if len(priority) > size else priority.new_zeros(())
+        size = min(size, int(priority.count_nonzero()))
+        weights = weights.maximum(cutoff) if by_weight else weights * cutoff.clamp_min(1)
+        return x[:size], weights[:size]
+
+    def as_features(self, data: Data, name: str) -> Tensor:
+        """Other rows with the same columns, on the same device."""
+        return as_features(data, name, columns=self.columns, width=self.width).detach().to(self.device)
+
+
+def as_rows(
+    x: Data, y: Data = None, weights: Data = None, device: torch.device | str | None = None, team: Team = ALONE
+) -> Rows:
+    """Check arrays, memory-mapped arrays, or (with no ``y``) an iterable of (x, y) or (x, y, weights) batches."""
+    with team.together():
+        read, columns, in_memory = _open(x, y, weights)
+        count, total_weight, label_sum = 0, 0.0, 0.0
+        for batch in read():
+            count, total_weight = count + len(batch.x), total_weight + float(batch.weights.sum())
+            label_sum = label_sum + batch.weights @ batch.y  # type: ignore[assignment]
+    label_shape, width = tuple(batch.y.shape[1:]), batch.x.shape[1]
+    team.agree("the columns and dtype of x and the shape of y", (width, columns, batch.x.dtype, label_shape))
+    counts, total_weight = team.collect(count), sum(team.collect(total_weight))
+    if sum(counts) == 0:
+        raise ValueError("x has no rows")
+    if not 0 < total_weight < np.inf:
+        raise ValueError("weights are all zero" if total_weight == 0 else "weights are too large: their sum overflows")
+    device = batch.x.device if device is None else torch.empty(0, device=device).device
+    resident = in_memory and device == batch.x.device
+    return Rows(
+        read=(lambda: _slices(batch)) if in_memory and not resident else read,
+        resident=resident,
+        count=sum(counts),
+        first=sum(counts[: team.rank]),
+        total_weight=total_weight,
+        label_mean=team.sum(torch.as_tensor(label_sum, device=device).reshape(-1)) / total_weight,
+        label_shape=label_shape,
+        width=width,
+        columns=columns,
+        dtype=batch.x.dtype,
+        device=device,
+        team=team,
+    )
+
+
+def _open(x: Data, y: Data, weights: Data) -> tuple[Callable[[], Iterable[Batch]], Columns, bool]:
+    """A reader of checked batches, the column names, and whether the rows are in memory."""
+    if y is None:
+        if hasattr(x, "shape") or not isinstance(x, Iterable):
+            raise TypeError("y is missing: pass labels, or an iterable of (x, y) batches as x")
+        if weights is not None:
+            raise ValueError("weights of a stream belong in its batches: yield (x, y, weights)")
+        return (*_spool(x), False)
+    if isinstance(x, np.memmap):
+        arrays = [part if hasattr(part, "shape") else np.asarray(part) for part in (x, y, weights) if part is not None]
+        for name, part in zip(("y", "weights"), arrays[1:]):
+            if len(part) != len(x):
+                raise ValueError(f"{name} has {len(part)} rows, but x has {len(x)}: their lengths must match")
+        return lambda: _checked(_slices(arrays)), None, False
+    batches = list(_checked([(x, y, weights)]))
+    return lambda: batches, column_names(x), True
+
+
+def _checked(batches: Iterable[Data], names: list[Columns] | None = None) -> Iterator[Batch]:
+    """Each batch checked, and checked against the first, whose column names are appended to ``names``."""
+    names, first, row = [] if names is None else names, None, 0
+    for parts in batches:
+        if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or np.isscalar(parts[0]):
+            raise TypeError("without y, x must be an iterable of (x, y) or (x, y, weights) batches")
+        if first is None:
+            names.append(column_names(parts[0]))
+        x = as_features(parts[0], columns=names[0], width=first and first.x.shape[1], first_row=row)
+        y = as_labels(parts[1], x, first_row=row)
+        weights = as_weights(parts[2] if len(parts) == 3 else None, x, first_row=row)
+        batch = Batch(x.detach(), y.detach(), weights.detach())
+        first = first or batch
+        if y.shape[1:] != first.y.shape[1:] or x.dtype != first.x.dtype:
+            raise ValueError(f"the dtype of x or the number of outputs in y changes at row {row}")
+        row += len(x)
+        yield batch
+    if first is None:
+        raise ValueError("x has no rows: the iterable gave no batch")
+
+
+def _slices(arrays: Data) -> Iterator[Data]:
+    size = max(1, _BATCH_VALUES // sum(int(np.prod(array.shape[1:])) for array in arrays))
+    for start in range(0, max(1, len(arrays[0])), size):
+        yield tuple(array[start : start + size] for array in arrays)
+
+
+def _spool(stream: Iterable[Data]) -> tuple[Callable[[], Iterable[Batch]], Columns]:
+    """Copy a stream to a temporary file: solvers read many times, and a stream may run once, or differ each time."""
+    file, stored = tempfile.TemporaryFile(), 0  # noqa: SIM115  # it lives as long as `read`
+
+    def read() -> Iterator[Batch]:
+        file.seek(0)
+        for _ in range(stored):
+            yield Batch(*(torch.from_numpy(np.load(file)).to(device) for _ in Batch._fields))
+
+    weakref.finalize(read, file.close)
+    names: list[Columns] = []
+    for batch in _merged(_checked(stream, names)):
+        device, stored = batch.x.device, stored + 1
+        for part in batch:
+            np.save(file, part.cpu().numpy())
+    return read, names[0]
+
+
+def _merged(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same rows in batches of a size that keeps solvers busy."""
+    pending: list[Batch] = []
+    values = 0
+    for batch in batches:
+        pending.append(Batch(*(part.clone() for part in batch)))  # a stream may reuse its buffers
+        values += sum(part.numel() for part in batch)
+        if values >= _BATCH_VALUES:
+            yield _concatenate(pending)
+            pending, values = [], 0
+    if pending:
+        yield _concatenate(pending)
+
+
+def _concatenate(batches: Iterable[Batch]) -> Batch:
+    return Batch(*map(torch.cat, zip(*batches)))
+
+
+def _highest(parts: list[Tensor], size: int) -> list[Tensor]:
+    """The rows of each part at the ``size`` highest values of the first."""
+    order = parts[0].topk(min(size, len(parts[0]))).indices
+    return [part[order] for part in parts]

@@ -1,0 +1,29 @@
+"""How much memory there is, and large allocations."""
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return int(psutil.virtual_memory().available)
+
+
+def require_memory(needed: float, device: torch.device, job: str, alternative: str) -> None:
+    """Refuse a job that needs more bytes than are free."""
+    free = free_bytes(device)
+    if needed > free:
+        raise ValueError(
+            f"{job} needs {needed / 2**30:,.1f} GiB of memory and {device} has {free / 2**30:,.1f} GiB free: {alternative}"
+        )
+
+
+def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``torch.empty``, through NumPy on the CPU, whose huge pages make the first write several times faster."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -1,0 +1,43 @@
+"""The default solver: the fastest exact method for the problem."""
+
+from dataclasses import dataclass
+
+from ..errors import ConvergenceError
+from ..features.polynomial import feature_count, polynomial_basis, power_series
+from ..runtime.memory import free_bytes
+from .base import Problem, Solution, Solver
+from .cholesky import Cholesky
+from .conjugate_gradient import ConjugateGradient
+from .design import Design
+from .feature_space import check_size, solve_directly
+from .sobolev import sobolev_scale, solve_sobolev
+
+MOST_DENSE_ROWS = {"cpu": 1500, "cuda": 8000}  # for one output; the dense solver gains with each further one
+MOST_POLYNOMIAL_FEATURES = 4000
+FEWEST_SORTED_ROWS = 256  # the dense solver does fewer in a millisecond or two, with nothing to compile
+
+
+@dataclass(frozen=True)
+class Exact(Solver):
+    """What ``solver=None`` means: the kernel's structure if it has any, else Cholesky or conjugate gradients."""
+
+    def solve(self, problem: Problem) -> Solution:
+        rows, series = problem.rows, power_series(problem.kernel)
+        if series is not None and (features := feature_count(series, rows.width)) <= max(
+            rows.width, MOST_POLYNOMIAL_FEATURES
+        ):
+            if features <= max(rows.count, 64):
+                check_size(problem, features)
+                return solve_directly(Design(problem, polynomial_basis(series, rows.width, rows.device)))
+        if rows.width == 1 and rows.count >= FEWEST_SORTED_ROWS and sobolev_scale(problem.kernel):
+            return solve_sobolev(problem)
+        dense_fits = 2 * Cholesky.bytes_needed(problem) < min(rows.team.collect(free_bytes(rows.device)))
+        dense_rows = MOST_DENSE_ROWS.get(rows.device.type, 0) + 40 * (len(rows.label_mean) - 1)
+        if problem.leave_one_out or (dense_fits and rows.count <= dense_rows):
+            return Cholesky().solve(problem)
+        try:
+            return ConjugateGradient().solve(problem)
+        except ConvergenceError:
+            if not dense_fits:
+                raise
+        return Cholesky().solve(problem)

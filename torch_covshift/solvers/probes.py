@@ -1,0 +1,23 @@
+"""Points at which a solver watches its predictions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PROBES = 128
+
+
+def probe_points(x: Tensor, seed: int) -> Tensor:
+    """Rows of x, half of them moved off the data, where a shifted target may lie and errors are larger."""
+    picks = torch.from_numpy(np.random.default_rng(seed).integers(len(x), size=(3, _PROBES))).to(x.device)
+    points, towards, away = x[picks]
+    points[::2] += (towards - away)[::2] / 3
+    return points
+
+
+def relative_change(predictions: Tensor, centred: bool) -> Tensor:
+    """From (q, 2k) predictions of k solutions and then of their corrections, the ratios of their norms."""
+    predictions = predictions.nan_to_num(0, 0, 0)  # a user's kernel may be undefined off the data
+    spread = predictions - predictions.mean(0) * centred
+    size, change = spread.norm(dim=0).chunk(2)
+    return change / (size + 1e-9 * predictions.norm(dim=0).chunk(2)[0])
