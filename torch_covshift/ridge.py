@@ -90,16 +90,15 @@ class KernelModel(Model[RidgeFit]):
             penalties = tuple(positive_number(penalty, "penalty") for penalty in penalties)
             if not penalties:
                 raise ValueError("penalties is empty")
-            kernel, examples = frozen_copy(self.kernel, rows.device), []
+            kernel = frozen_copy(self.kernel, rows.device)
             for x, _, _ in rows:
                 check_kernel(kernel, x)
-                examples = examples or [x[:: max(1, len(x) // 64)]]
             target = None if x_target is None else rows.as_features(x_target, "x_target")
             first = None if start is None else _padded_start(start, rows)
         rows.team.agree("the settings of the fit", (penalties, self.intercept, type(self.solver), target is None))
         problem = Problem(kernel, rows, penalties, self.intercept, leave_one_out, target, first)
         solution = (self.solver or Exact()).solve(problem)
-        if rows.dtype == torch.float32 and _survives_float32(solution, rows.team.gather(examples[0])):
+        if rows.dtype == torch.float32 and _survives_float32(solution, rows.examples):
             solution = replace(solution, dtype=torch.float32)
         return RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
 

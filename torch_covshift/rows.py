@@ -33,11 +33,15 @@ class Rows:
     total_weight: float
     label_mean: Tensor  # (k,), weighted
     label_shape: tuple[int, ...]  # () or (k,)
-    width: int
+    examples: Tensor  # (at most 64, d): evenly spaced rows, the same on every rank
     columns: Columns
     dtype: torch.dtype
     device: torch.device
     team: Team
+
+    @property
+    def width(self) -> int:
+        return self.examples.shape[1]
 
     def __iter__(self) -> Iterator[Batch]:
         for x, y, weights in self.read():
@@ -76,8 +80,9 @@ def as_rows(
     """Check arrays, memory-mapped arrays, or (with no ``y``) an iterable of (x, y) or (x, y, weights) batches."""
     with team.together():
         read, columns, in_memory = _open(x, y, weights)
-        count, total_weight, label_sum = 0, 0.0, 0.0
+        count, total_weight, label_sum, examples = 0, 0.0, 0.0, []
         for batch in read():
+            examples.append(_spaced(batch.x))
             count, total_weight = count + len(batch.x), total_weight + float(batch.weights.sum())
             label_sum = label_sum + batch.weights @ batch.y  # type: ignore[assignment]
     label_shape, width = tuple(batch.y.shape[1:]), batch.x.shape[1]
@@ -97,7 +102,7 @@ def as_rows(
         total_weight=total_weight,
         label_mean=team.sum(torch.as_tensor(label_sum, device=device).reshape(-1)) / total_weight,
         label_shape=label_shape,
-        width=width,
+        examples=_spaced(team.gather(_spaced(torch.cat(examples)).to(device))),
         columns=columns,
         dtype=batch.x.dtype,
         device=device,
@@ -190,3 +195,7 @@ def _highest(parts: list[Tensor], size: int) -> list[Tensor]:
     """The rows of each part at the ``size`` highest values of the first."""
     order = parts[0].topk(min(size, len(parts[0]))).indices
     return [part[order] for part in parts]
+
+
+def _spaced(x: Tensor) -> Tensor:
+    return x[:: len(x) // 64 + 1].clone()

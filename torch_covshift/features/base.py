@@ -65,7 +65,7 @@ class FeatureMap(Model[FeatureState]):
         """Draw the features for rows x (n, d), which may have weights (n,) and unlabelled target rows."""
         count = len(as_features(x))
         rows = as_rows(x, torch.zeros(count, device="cpu"), weights)
-        kernel, example = frozen_copy(self.kernel, rows.device), rows.sample(1, 0)[0].clone()
+        kernel, example = frozen_copy(self.kernel, rows.device), rows.examples[:1]
         check_kernel(kernel, example)
         target = None if x_target is None else rows.as_features(x_target, "x_target")
         self.state = FeatureState(self.draw(kernel, rows, target), example, rows.columns)

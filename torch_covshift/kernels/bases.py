@@ -28,9 +28,13 @@ def cosine(turns: Tensor) -> Tensor:
 
 
 class Monomials(nn.Module):
-    """The product of the features numbered in each row of z, counting from 1, with 0 for the constant."""
+    """The product of the features of transform(x) numbered in each row of z, from 1, with 0 for the constant."""
+
+    def __init__(self, transform: nn.Module) -> None:
+        super().__init__()
+        self.transform = transform
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        padded = nn.functional.pad(x, (1, 0), value=1.0)
+        padded = nn.functional.pad(self.transform(x), (1, 0), value=1.0)
         first, *others = (padded[..., index] for index in z.to(torch.long).T)
         return math.prod(others, start=first)  # type: ignore[return-value]

@@ -17,9 +17,8 @@ def require_memory(needed: float, device: torch.device, job: str, alternative: s
     """Refuse a job that needs more bytes than are free."""
     free = free_bytes(device)
     if needed > free:
-        raise ValueError(
-            f"{job} needs {needed / 2**30:,.1f} GiB of memory and {device} has {free / 2**30:,.1f} GiB free: {alternative}"
-        )
+        sizes = f"{needed / 2**30:,.1f} GiB of memory and {device} has {free / 2**30:,.1f} GiB free"
+        raise ValueError(f"{job} needs {sizes}: {alternative}")
 
 
 def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

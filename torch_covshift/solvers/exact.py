@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import ConvergenceError
-from ..features.polynomial import feature_count, polynomial_basis, power_series
+from ..features.polynomial import polynomial_basis
 from ..runtime.memory import free_bytes
 from .base import Problem, Solution, Solver
 from .cholesky import Cholesky
@@ -22,13 +22,11 @@ class Exact(Solver):
     """What ``solver=None`` means: the kernel's structure if it has any, else Cholesky or conjugate gradients."""
 
     def solve(self, problem: Problem) -> Solution:
-        rows, series = problem.rows, power_series(problem.kernel)
-        if series is not None and (features := feature_count(series, rows.width)) <= max(
-            rows.width, MOST_POLYNOMIAL_FEATURES
-        ):
-            if features <= max(rows.count, 64):
-                check_size(problem, features)
-                return solve_directly(Design(problem, polynomial_basis(series, rows.width, rows.device)))
+        rows = problem.rows
+        most_features = min(max(rows.count, 64), max(rows.width + 1, MOST_POLYNOMIAL_FEATURES))
+        if (basis := polynomial_basis(problem.kernel, rows.examples[:1], most_features)) is not None:
+            check_size(problem, len(basis))
+            return solve_directly(Design(problem, basis))
         if rows.width == 1 and rows.count >= FEWEST_SORTED_ROWS and sobolev_scale(problem.kernel):
             return solve_sobolev(problem)
         dense_fits = 2 * Cholesky.bytes_needed(problem) < min(rows.team.collect(free_bytes(rows.device)))
