@@ -2,6 +2,7 @@
 
 from . import features, kernels, ratios, solvers
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
+from .intervals import conformal_radius
 from .operators import kernel_operator
 from .ratios import truncate
 from .ridge import KernelRidge, RidgePath, ridge_path
@@ -16,6 +17,7 @@ __all__ = [
     "OverlapWarning",
     "RidgePath",
     "StateError",
+    "conformal_radius",
     "features",
     "kernel_operator",
     "kernels",

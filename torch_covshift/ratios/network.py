@@ -1,0 +1,101 @@
+"""Cross-fitting a user's network as the classifier."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ..state import frozen_copy
+from .samples import Samples, Units, shuffled
+
+FOLDS = 5
+_BATCH = 256
+_PATIENCE = 5  # rounds without a better validation loss
+_MOST_ROUNDS = 100
+_STEPS_PER_ROUND = (10, 200)  # an epoch, within these limits
+_VALIDATION_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class NetworkScore:
+    """The mean output of the networks of all folds."""
+
+    networks: tuple[nn.Module, ...]
+
+    def __call__(self, u: Tensor) -> Tensor:
+        return torch.stack([_outputs(network, u) for network in self.networks]).mean(0)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def cross_fit(
+    network: nn.Module, samples: Samples, units: Units, learning_rate: float, seed: int
+) -> tuple[NetworkScore, Tensor]:
+    """Copies of the network trained on all folds but one, and held-out scores of the source and then the target."""
+    n, m, device = len(samples.source), len(samples.target), samples.source.device
+    if min(n, m) < FOLDS:
+        raise ValueError(f"a network needs at least {FOLDS} rows of source and of target, not {n} and {m}")
+    u = torch.cat(
+        [units(part).to(_dtype(network)) for rows in (samples.source, samples.target) for part in rows.split(4096)]
+    )
+    labels = (torch.arange(n + m, device=device) >= n).double()
+    random = np.random.default_rng(seed)
+    # Dealing each sample out in turn gives every fold, and every tenth within it, the same share of target rows.
+    order = torch.cat([shuffled(n, random, device), n + shuffled(m, random, device)])
+    fold, scores, networks = torch.arange(n + m, device=device) % FOLDS, torch.empty_like(labels), []
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # dropout has no generator of its own
+        (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
+            seed
+        )
+        for number in range(FOLDS):
+            trained = _train(copy.deepcopy(network).to(device), u, labels, order[fold != number], learning_rate, random)
+            networks.append(frozen_copy(trained, device))
+            scores[order[fold == number]] = _outputs(networks[-1], u[order[fold == number]])
+    return NetworkScore(tuple(networks)), scores
+
+
+def _train(
+    network: nn.Module, u: Tensor, labels: Tensor, rows: Tensor, learning_rate: float, random: np.random.Generator
+) -> nn.Module:
+    """AdamW on most of ``rows``, stopped early on the rest."""
+    checks = torch.arange(len(rows), device=rows.device) % max(7, len(rows) // _VALIDATION_ROWS) == 0
+    training, validation = rows[~checks], rows[checks]
+    offset = float(labels.mean().logit())
+
+    def loss(index: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(_outputs(network, u[index]) + offset, labels[index])
+
+    optimiser = torch.optim.AdamW(network.parameters(), learning_rate)
+    best, best_round, lowest = copy.deepcopy(network.state_dict()), 0, math.inf
+    steps = int(np.clip(len(training) // _BATCH, *_STEPS_PER_ROUND))
+    for number in range(_MOST_ROUNDS):
+        network.train()
+        for batch in torch.from_numpy(random.integers(len(training), size=(steps, _BATCH))).to(u.device):
+            with torch.enable_grad():
+                loss(training[batch]).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        network.eval()
+        if (error := float(loss(validation))) < lowest:
+            best, best_round, lowest = copy.deepcopy(network.state_dict()), number, error
+        if number - best_round >= _PATIENCE:
+            break
+    if lowest == math.inf:
+        raise ValueError("network gives a loss that is not finite: check its outputs, or lower learning_rate")
+    network.load_state_dict(best)
+    return network
+
+
+def _dtype(network: nn.Module) -> torch.dtype:
+    return next(network.parameters()).dtype
+
+
+def _outputs(network: nn.Module, u: Tensor) -> Tensor:
+    outputs = torch.cat([network(part.to(_dtype(network))) for part in u.split(4096)])
+    if outputs.shape not in ((len(u),), (len(u), 1)):
+        raise ValueError(f"network must return one logit per row, not shape {tuple(outputs.shape)} for {len(u)} rows")
+    return outputs.reshape(-1).double()

@@ -1,0 +1,84 @@
+"""A source and a target sample: checked together, and brought to common units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..inputs import Columns, Data, as_features, column_names
+
+_SUMMARY_ROWS = 10_000  # of each sample: enough for its quantiles and spread
+_BLOCK_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class Samples:
+    source: Tensor  # (n, d)
+    target: Tensor  # (m, d), on the same device and in the same dtype
+    columns: Columns
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.columns or tuple(f"column {index}" for index in range(self.source.shape[1]))
+
+    def at_most(self, size: int, seed: int = 0) -> "Samples":
+        """Up to ``size`` random rows of each."""
+        random = np.random.default_rng(seed)
+        return Samples(subsample(self.source, size, random), subsample(self.target, size, random), self.columns)
+
+
+def as_samples(source: Data, target: Data) -> Samples:
+    """Both samples in the coarser of their dtypes, or else rounding alone would tell them apart."""
+    columns, x = column_names(source), as_features(source, "source").detach()
+    z = as_features(target, "target", columns=columns, width=x.shape[1]).detach()
+    for name, rows in (("source", x), ("target", z)):
+        if len(rows) == 0:
+            raise ValueError(f"{name} has no rows")
+    dtype = x.dtype if x.dtype == z.dtype else torch.float32
+    return Samples(x.to(dtype), z.to(x.device, dtype), columns)
+
+
+def shuffled(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
+    return torch.from_numpy(random.permutation(count)).to(device)
+
+
+def subsample(rows: Tensor, size: int, random: np.random.Generator) -> Tensor:
+    return rows if len(rows) <= size else rows[shuffled(len(rows), random, rows.device)[:size]]
+
+
+def blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
+    """Runs of rows that stay small when each row grows to ``width`` values."""
+    return rows.split(max(1024, _BLOCK_VALUES // width))
+
+
+@dataclass(frozen=True)
+class Units:
+    """(clamp(x, low, high) - centre) * gain in float64: median 0 and variance 1 over both samples together."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    gain: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high).sub_(self.centre).mul_(self.gain)
+
+
+def common_units(samples: Samples) -> Units:
+    """Units whose limits pass the tails of both samples but stop wild values. A constant column becomes 0."""
+    few = samples.at_most(_SUMMARY_ROWS)
+    (low, high), (target_low, target_high) = _limits(few.source), _limits(few.target)
+    low, high = low.minimum(target_low), high.maximum(target_high)
+    pooled = torch.cat([few.source, few.target]).clamp(low, high)
+    centre, span = pooled.median(0).values, (high - low).where(high > low, 1)
+    spread = ((pooled - centre) / span).std(0, correction=0) * span  # dividing first keeps the squares in range
+    return Units(low, high, centre, spread.reciprocal().where(spread > 0, 0))
+
+
+def _limits(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Half the width of the central 99% beyond its ends, or the whole range where that width is 0."""
+    count = 1 + (len(x) + 150) // 200
+    lowest, highest = (x.topk(count, 0, largest).values.double() for largest in (False, True))
+    margin = (highest[-1] - lowest[-1]) / 2
+    return (lowest[-1] - margin).where(margin > 0, lowest[0]), (highest[-1] + margin).where(margin > 0, highest[0])
