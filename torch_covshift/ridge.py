@@ -15,7 +15,7 @@ from .runtime.team import Team
 from .solvers import Exact, Problem, Solution, Solver
 from .state import Model, frozen_copy
 
-_FLOAT32_PREDICTION_ERROR = 5e-5
+_FLOAT32_PREDICTION_ERROR = 1e-4
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,11 @@ class Pairs:
         return call_like_input(kernel, self.x, self.z)
 
     def mapped(self, transform: nn.Module) -> Self:
-        x = call_like_input(transform, self.x)
-        return type(self)(x, x if self.z is self.x else call_like_input(transform, self.z))
+        def each_row(rows: Tensor) -> Tensor:
+            return call_like_input(transform, rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+
+        x = each_row(self.x)
+        return type(self)(x, x if self.z is self.x else each_row(self.z))
 
     def constant(self, value: Tensor) -> Block:
         return value.to(self.x)

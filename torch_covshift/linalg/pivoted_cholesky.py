@@ -25,6 +25,11 @@ def greedy_cholesky(matrix: Tensor, floor: float, limit: int) -> tuple[Tensor, T
     return pivots.to(matrix.device), torch.from_numpy(np.tril(factor[:rank, :rank])).to(matrix.device)
 
 
+def tapered(spread: Tensor) -> Tensor:
+    """Scales that leave a diagonal falling slightly, so that order breaks ties between pivots, and rounding does not."""
+    return spread * torch.linspace(1, 1.01, len(spread), dtype=spread.dtype, device=spread.device)
+
+
 class PivotedCholesky:
     """Builds F with F.T @ F close to S K S, where S = diag(scale), by pivots drawn in proportion to what F misses.
 
@@ -67,7 +72,7 @@ class PivotedCholesky:
         known, scale = self._columns(candidates), self._scale[candidates]
         core = self._block(candidates, candidates).double() * scale * scale[:, None] - matmul(known.T, known)
         # On a unit diagonal, the greedy order drops near-copies of other candidates and keeps the draw's fairness.
-        spread = self.remainder[candidates].sqrt()
+        spread = tapered(self.remainder[candidates].sqrt())
         floor = max(1e-3, self._floor * float((self._diagonal[candidates] / spread**2).min()))
         chosen, lower = greedy_cholesky(core / spread / spread[:, None], min(floor, 0.5), size)
         if len(chosen) == 0:
@@ -76,8 +81,9 @@ class PivotedCholesky:
         mixing = torch.cat([-matmul(inverse, known[:, chosen].T.double()), inverse * scale[chosen]], 1)
         new = self._storage[self.rank : self.rank + len(chosen)]
         torch.mul(self._block(candidates[chosen], self._own), self._scale[self._own].to(new.dtype), out=new)
-        new.copy_(matmul(mixing.to(new.dtype), self._storage[: self.rank + len(chosen)]))
-        explained = self._team.join((new * new).sum(0), len(self._scale))
+        rows = matmul(mixing.to(new.dtype), self._storage[: self.rank + len(chosen)])
+        new.copy_(rows)
+        explained = self._team.join(rows.square_().sum(0), len(self._scale))
         self.pivots = torch.cat([self.pivots, candidates[chosen]])
         self.remainder = (self.remainder - explained).clamp_min(0).index_fill(0, self.pivots, 0)
         return float(explained.sum()) / len(chosen)

@@ -1,15 +1,17 @@
 """CPU threads for work that releases the GIL.
 
-Plain threads, unlike Numba's or a BLAS's, survive a fork and do not spin against torch's own while idle.
+torch's threads spin for milliseconds after each of its operations, and take cores from any second pool, be it
+Numba's, a BLAS's or Python's. So the work runs on torch's own threads.
 """
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -18,11 +20,8 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _FLOPS_PER_THREAD = 2e7  # less than this takes no longer than waking a thread
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torch_covshift")
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # absent on Windows
 
 
 @cache
@@ -55,5 +54,21 @@ def split(length: int, parts: int) -> list[slice]:
 
 def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     """``[work(task) for task in tasks]``, one thread each."""
-    others = [_pool(os.getpid()).submit(work, task) for task in tasks[1:]]
-    return [work(tasks[0]), *(other.result() for other in others)]
+    if len(tasks) == 1:
+        return [work(tasks[0])]
+    if _OPENMP_PARALLEL is None:
+        with ThreadPoolExecutor(len(tasks)) as pool:
+            return list(pool.map(work, tasks))
+    pending, results, errors = iter(range(len(tasks))), list[Any]([None] * len(tasks)), []
+
+    def take_tasks(_: object) -> None:
+        try:
+            for index in pending:
+                results[index] = work(tasks[index])
+        except BaseException as error:  # ctypes would print it and go on, an interrupt included
+            errors.append(error)
+
+    _OPENMP_PARALLEL(_CALLBACK(take_tasks), None, torch.get_num_threads(), 0)
+    if errors:
+        raise errors[0]
+    return results

@@ -43,6 +43,8 @@ class ConjugateGradient(IterativeSolver):
 class DualSystem(System):
     """The system of `dual`. Every rank knows all rows, and holds an even share of each vector."""
 
+    most_stored_rows = 2**31  # up to this many rows, the matrix is kept in memory where that pays
+
     def __init__(self, problem: Problem, options: ConjugateGradient) -> None:
         super().__init__(problem)
         with self.team.together():
@@ -53,8 +55,7 @@ class DualSystem(System):
         self.options, self._own = options, self.team.share(len(x))
         self._root = weights.sqrt()[self._own, None]
         self._unit = self._root / weights.sum().sqrt() if problem.intercept else None
-        self.rhs = self._project(self._root * y[self._own]).repeat(1, len(problem.penalties))
-        self.values = y.new_zeros(len(x), len(self.columns))  # K times the coefficients last checked
+        self.relabel(y)
 
         kernel_diagonal = diagonal(problem.kernel, x.double())
         level = float((weights * kernel_diagonal).mean())
@@ -65,6 +66,11 @@ class DualSystem(System):
         self._preconditioner = Preconditioner(problem, self.rows, kernel_diagonal, self._unit, options)
         self._preconditioner.build(self.operator)
         self.patience = self._preconditioner.patience
+
+    def relabel(self, y: Tensor) -> None:
+        """Pose the system for the labels y (n, k), keeping its operator and preconditioner."""
+        self.rhs = self._project(self._root * y[self._own]).repeat(1, len(self.problem.penalties))
+        self.values = y.new_zeros(len(y), len(self.columns))  # K times the coefficients last checked
 
     def start(self) -> Tensor | None:
         if self.problem.start is None:
@@ -89,17 +95,17 @@ class DualSystem(System):
 
     def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
         coefficients = self.coefficients(solution)
-        self.values = self.team.sum((self._precise or self.operator).multiply(coefficients, self.team))
         single = self._precise is None and self.operator.dtype == torch.float32
         if single and self.team.sum((~(self._rounding(coefficients) <= accuracy)).sum()):
             self._precise = self._operator(self.rows.x, torch.float64)
-            return self.true_residual(solution, accuracy)
+        self.values = self.team.sum((self._precise or self.operator).multiply(coefficients, self.team))
         return self.rhs - self._image(self.values, solution, self.columns)
 
     def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
-        size = self.dot(solution, solution).sqrt().clamp_min(1e-300).repeat(2)
-        both = self.coefficients(torch.cat([solution, correction], 1) / size)
-        return relative_change(self.team.sum(self._probes.multiply(both, self.team)), self.problem.intercept)
+        both = torch.cat([solution, correction], 1)
+        size = self.dot(both, both).sqrt().clamp_min(1e-300)  # unit columns stay within float32's range
+        predictions = self.team.sum(self._probes.multiply(self.coefficients(both / size), self.team)) * size
+        return relative_change(predictions, self.problem.intercept)
 
     def raise_precision(self) -> bool:
         if self.operator.dtype == self._preconditioner.dtype == torch.float64:
@@ -116,19 +122,21 @@ class DualSystem(System):
 
     def _use(self, dtype: torch.dtype) -> None:
         self.operator = self._operator(self.rows.x, dtype)
-        if self.options.backend == "auto" and self.team.size == 1:
+        if self.options.backend == "auto" and self.team.size == 1 and len(self.rows.x) <= self.most_stored_rows:
             self.operator = for_repeated_use(self.operator, len(self.columns), products=15)
 
     def _operator(self, x: Tensor, dtype: torch.dtype) -> KernelOperator:
         return build_operator(self.problem.kernel, x, self.rows.x, dtype, self.options.backend)
 
     def _rounding(self, coefficients: Tensor) -> Tensor:
-        """The norm of the error in S ``values``, estimated from rows at even steps of the total weight."""
+        """The norm of float32's error in S K coefficients, estimated from rows at even steps of the total weight."""
         x, _, weights = self.rows
         steps = torch.linspace(0.001, 0.999, _CHECKED_ROWS, dtype=weights.dtype, device=x.device)
-        picks = torch.searchsorted(weights.cumsum(0), steps * weights.sum())
-        error = self._operator(x[picks], torch.float64).multiply(coefficients) - self.values[picks]
-        return (error.square().mean(0) * weights.sum()).sqrt()
+        rows = x[torch.searchsorted(weights.cumsum(0), steps * weights.sum())]
+        exact, rounded = (
+            self._operator(rows, dtype).multiply(coefficients) for dtype in (torch.float64, torch.float32)
+        )
+        return ((exact - rounded).square().mean(0) * weights.sum()).sqrt()
 
     def _image(self, values: Tensor, u: Tensor, columns: Tensor) -> Tensor:
         return self._project(self._root * values[self._own]) + self.shifts[columns] * u

@@ -38,11 +38,14 @@ class FeatureSolver(IterativeSolver):
             raise ValueError("leave_one_out needs a factorisation: use method='direct' or 'auto'")
         check_size(problem, len(basis))
         design = Design(problem, basis, self.backend)
-        if self.method == "direct" or problem.leave_one_out or (self.method == "auto" and _direct_is_cheaper(design)):
+        if problem.leave_one_out or self.solves_directly(design):
             return solve_directly(design)
         outcome = self.iterate(PrimalSystem(design, self.seed))
         solution = _solution(design, outcome.solution, outcome.residual)
         return replace(solution, iterations=outcome.iterations, converged=outcome.converged)
+
+    def solves_directly(self, design: Design) -> bool:
+        return self.method == "direct" or (self.method == "auto" and _direct_is_cheaper(design))
 
 
 def check_size(problem: Problem, features: int) -> None:

@@ -17,7 +17,8 @@ from ..runtime.progress import progress_bar
 from .base import Problem, Solver
 
 PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself stays under 1e-3
-_MARGIN = 0.8  # the running residual drifts from the true one, so aim a little lower
+_MARGIN = 0.85  # the running residual drifts from the true one, so aim a little lower
+_RESIDUAL_ERROR = 0.1  # of the tolerance: rounding of this size moves a residual at the tolerance by 0.5%
 _MOST_ITERATIONS = 5000
 
 
@@ -165,7 +166,7 @@ class _Run:
     def _accept(self, solution: Tensor) -> None:
         """Take the new solution, except in columns where rounding has made it far worse."""
         system = self.system
-        residual = system.true_residual(solution, 0.05 * self.tol * self.scale)
+        residual = system.true_residual(solution, _RESIDUAL_ERROR * self.tol * self.scale)
         preconditioned = system.precondition(residual, system.columns)
         norms = system.norm(residual, preconditioned)
         excess = self._excess(solution, residual, preconditioned, system.columns)
@@ -173,7 +174,9 @@ class _Run:
         self.solution, self.residual = solution.where(better, self.solution), residual.where(better, self.residual)
         self.norms, self.excess = norms.where(better, self.norms), excess.where(better, self.excess)
         if not better.all():
-            system.true_residual(self.solution, 0.05 * self.tol * self.scale)  # systems remember their last product
+            system.true_residual(
+                self.solution, _RESIDUAL_ERROR * self.tol * self.scale
+            )  # systems remember their last product
 
     def _excess(self, solution: Tensor, residual: Tensor, preconditioned: Tensor, columns: Tensor) -> Tensor:
         """How many times too large the worse of residual and prediction error is."""
