@@ -1,8 +1,10 @@
 """Kernel ridge regression under covariate shift."""
 
-from . import features, kernels, ratios, solvers
+from . import features, kernels, ratios, solvers, theory
+from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .intervals import conformal_radius
+from .head import RidgeHead
 from .operators import kernel_operator
 from .ratios import truncate
 from .ridge import KernelRidge, RidgePath, ridge_path
@@ -10,11 +12,13 @@ from .ridge import KernelRidge, RidgePath, ridge_path
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConstrainedRegression",
     "ConvergenceError",
     "ConvergenceWarning",
     "KernelRidge",
     "NotFittedError",
     "OverlapWarning",
+    "RidgeHead",
     "RidgePath",
     "StateError",
     "conformal_radius",
@@ -24,5 +28,6 @@ __all__ = [
     "ratios",
     "ridge_path",
     "solvers",
+    "theory",
     "truncate",
 ]

@@ -2,6 +2,7 @@
 
 from .base import Kernel, Product, Scaled, Sum, Warped
 from .dot_product import Linear, Polynomial
+from .mercer import Mercer
 from .sobolev import Sobolev
 from .stationary import RBF, Matern, RationalQuadratic
 
@@ -10,6 +11,7 @@ __all__ = [
     "Kernel",
     "Linear",
     "Matern",
+    "Mercer",
     "Polynomial",
     "Product",
     "RationalQuadratic",

@@ -1,0 +1,80 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import norm
+
+import torch_covshift as cs
+from torch_covshift.theory import GaussianShift, SignShift, TwoStepShift, affine_target_error, target_error
+
+SHIFTS = [GaussianShift(1.5, 0.7, -0.6), TwoStepShift(4), SignShift(3, 4), SignShift(3, 4, hidden="first")]
+each_shift = pytest.mark.parametrize("shift", SHIFTS, ids=["gaussian", "steps", "signs", "first"])
+
+
+@each_shift
+def test_the_ratio_turns_the_source_into_the_target(device, shift):
+    x, z = shift.source(200_000, device=device), shift.target(200_000, device=device)
+    ratio = shift.ratio(x)
+    assert float(ratio.mean()) == pytest.approx(1, rel=0.02)
+    assert float(ratio.square().mean()) == pytest.approx(shift.second_moment, rel=0.02)
+    assert float(ratio.max()) == pytest.approx(shift.bound, rel=1e-4)
+    assert torch.allclose(ratio @ (x + 1).cos() / len(x), (z + 1).cos().mean(0), atol=0.015)
+
+
+@given(st.floats(0.8, 3), st.floats(0.2, 1.2), st.floats(-1, 1))
+def test_gaussian_ratio_and_second_moment_match_the_densities(p, q, gap):
+    shift, x = GaussianShift(p, q, gap), np.linspace(-25, 25, 5001)
+    source, target = norm.logpdf(x, 0, p**0.5), norm.logpdf(x, gap, q**0.5)
+    assert shift.ratio(x) == pytest.approx(np.exp(target - source))
+    assert shift.second_moment == pytest.approx(np.trapezoid(np.exp(2 * target - source), x), rel=1e-6)
+
+
+def test_gaussian_limits():
+    assert GaussianShift(0.9, 1).second_moment == pytest.approx(1.00623, abs=1e-5)
+    assert GaussianShift(0.9, 1).bound == GaussianShift(gap=1).bound == math.inf
+    assert GaussianShift(0.5, 1).second_moment == GaussianShift(gap=50).second_moment == math.inf
+    assert GaussianShift().bound == GaussianShift().second_moment == 1
+
+
+@each_shift
+def test_samples_follow_the_seed_alone(shift):
+    state = torch.get_rng_state()
+    with torch.device("meta"):
+        x, y = shift.labelled(lambda x: x[:, 0], 5000, noise_variance=4, seed=1)
+    assert torch.equal(x, shift.source(5000, seed=1))
+    assert not torch.equal(x, shift.source(5000, seed=2))
+    assert float((y - x[:, 0]).var()) == pytest.approx(4, rel=0.1)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@each_shift
+def test_closed_form_and_monte_carlo_errors_agree(device, shift):
+    def truth(x):
+        return torch.stack([2 * x.sum(1), 1 - x[:, 0]], 1)
+
+    path = cs.ridge_path(cs.kernels.Linear(), *shift.labelled(truth, 30, device=device), [0.01, 0.1, 1])
+    exact = affine_target_error(path, truth, shift, device)
+    assert exact.shape == (3, 2)
+    assert torch.allclose(exact, target_error(path, truth, shift, 200_000, device=device), rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: TwoStepShift(0.9), "bound must be at least 1"),
+        (lambda: SignShift(math.inf, 3), "bound"),
+        (lambda: SignShift(2, 3, hidden="last"), "hidden"),
+        (lambda: GaussianShift(0), "source_variance"),
+        (lambda: GaussianShift(gap=math.nan), "gap"),
+        (lambda: SignShift(2, 3).ratio(np.ones((4, 2))), "features"),
+        (lambda: TwoStepShift(2).source(0), "count"),
+        (lambda: target_error(lambda x: x[:, 0], torch.sin, TwoStepShift(2)), "shape"),
+        (lambda: affine_target_error(torch.square, torch.clone, SignShift(2, 2)), "not affine"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,43 @@
+"""Kernels given by their eigenvalues and eigenfunctions."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from ..inputs import Data
+from .base import Warped, log_parameter
+from .dot_product import Linear
+
+
+class Mercer(Warped):
+    """sum_j mu_j phi_j(x) phi_j(z), for D positive ``eigenvalues`` mu, which are learnable.
+
+    ``features`` maps rows (..., d) to phi (..., D), and by default phi_j(x) = x_j. The mu_j are the kernel's
+    eigenvalues under any distribution for which the phi_j are orthonormal.
+    """
+
+    def __init__(self, eigenvalues: Data, features: Callable[[Tensor], Tensor] | None = None) -> None:
+        if not (features is None or callable(features)):
+            raise TypeError(f"features must be a module or a function of the rows, not {features!r}")
+        super().__init__(Linear(), ScaledFeatures(eigenvalues, nn.Identity() if features is None else features))
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        return self.transform.get_parameter("log_eigenvalues").exp()
+
+
+class ScaledFeatures(nn.Module):
+    """sqrt(mu_j) phi_j(x)."""
+
+    def __init__(self, eigenvalues: Data, features: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.log_eigenvalues, self.features = log_parameter(eigenvalues, "eigenvalues", most_dimensions=1), features
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, expected = self.features(x), (*x.shape[:-1], self.log_eigenvalues.numel())
+        if values.shape != expected:
+            raise ValueError(
+                f"there are {expected[-1]} eigenvalues, so the features of x must have shape {expected}, "
+                f"not {tuple(values.shape)}"
+            )
+        return values * (self.log_eigenvalues / 2).exp()

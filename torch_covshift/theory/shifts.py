@@ -1,0 +1,143 @@
+"""Pairs of a source P and a target Q that can be sampled, and whose ratio is known."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..inputs import Data, as_features, like_input, one_of, positive_integer, positive_number
+from ..selection.rates import shift_size
+
+Device = torch.device | str
+Function = Callable[[Tensor], Tensor]
+
+_SOURCE, _TARGET, _NOISE = range(3)  # independent streams of one seed
+
+
+class Shift(ABC):
+    """Samples are (count, width) in float64, and depend on the seed but not on the device."""
+
+    width: int = 1
+    bound: float  # B = sup q / p, which may be infinite
+    second_moment: float  # V^2 = E_P (q / p)^2, which may be infinite
+    target_mean: float  # of each feature; they are independent under the target
+    target_variance: float
+
+    def source(self, count: int, seed: int = 0, device: Device = "cpu") -> Tensor:
+        return _draw(self._source, positive_integer(count, "count"), [seed, _SOURCE], device)
+
+    def target(self, count: int, seed: int = 0, device: Device = "cpu") -> Tensor:
+        return _draw(self._target, positive_integer(count, "count"), [seed, _TARGET], device)
+
+    def labelled(
+        self, truth: Function, count: int, noise_variance: float = 1.0, seed: int = 0, device: Device = "cpu"
+    ) -> tuple[Tensor, Tensor]:
+        """Source rows x, and truth(x) plus Gaussian noise."""
+        deviation = 0.0 if noise_variance == 0 else math.sqrt(positive_number(noise_variance, "noise_variance"))
+        x = self.source(count, seed, device)
+        clean = truth(x)
+        return x, clean + deviation * _draw(np.random.Generator.standard_normal, clean.shape, [seed, _NOISE], device)
+
+    def ratio(self, x: Data) -> Any:
+        """q / p: (n, width) to (n,). It is 0 where the target has no mass."""
+        rows = as_features(x, width=self.width)
+        return like_input(self._ratio(rows.double()).to(rows.dtype), x)
+
+    @abstractmethod
+    def _source(self, random: np.random.Generator, count: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _target(self, random: np.random.Generator, count: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _ratio(self, x: Tensor) -> Tensor: ...
+
+
+class GaussianShift(Shift):
+    """P = N(0, p) and Q = N(gap, q), for the variances p and q.
+
+    B is finite if p > q, and V^2 if 2p > q.
+    """
+
+    def __init__(self, source_variance: float = 1.0, target_variance: float = 1.0, gap: float = 0.0) -> None:
+        p = self.source_variance = positive_number(source_variance, "source_variance")
+        q = self.target_variance = positive_number(target_variance, "target_variance")
+        if gap != 0:
+            positive_number(abs(gap), "the size of gap")
+        self.target_mean = gap = float(gap)
+        self.bound = 1.0 if (p, gap) == (q, 0) else math.inf
+        self.second_moment = math.inf
+        with np.errstate(over="ignore"):
+            if p > q:
+                self.bound = math.sqrt(p / q) * float(np.exp(gap**2 / (2 * (p - q))))
+            if 2 * p > q:
+                self.second_moment = max(1.0, p / math.sqrt(q * (2 * p - q)) * float(np.exp(gap**2 / (2 * p - q))))
+
+    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return random.normal(0, math.sqrt(self.source_variance), (count, 1))
+
+    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return random.normal(self.target_mean, math.sqrt(self.target_variance), (count, 1))
+
+    def _ratio(self, x: Tensor) -> Tensor:
+        p, q = self.source_variance, self.target_variance
+        return math.sqrt(p / q) * (x[:, 0] ** 2 / (2 * p) - (x[:, 0] - self.target_mean) ** 2 / (2 * q)).exp()
+
+
+class TwoStepShift(Shift):
+    """P and Q are flat on each half of [0, 1]. P has B times as much mass on the left, and Q on the right."""
+
+    def __init__(self, bound: float) -> None:
+        self.bound = shift_size(bound, "bound")
+        self.second_moment = max(1.0, self.bound - 1 + 1 / self.bound)
+        small = self._small_share = 1 / (self.bound + 1)
+        self.target_mean, self.target_variance = 3 / 4 - small / 2, 1 / 48 + small * (1 - small) / 4
+
+    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return _two_steps(random, count, right_share=self._small_share)
+
+    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return _two_steps(random, count, right_share=1 - self._small_share)
+
+    def _ratio(self, x: Tensor) -> Tensor:
+        x = x[:, 0]
+        return torch.full_like(x, self.bound).where(x >= 0.5, 1 / self.bound) * ((x >= 0) & (x <= 1))
+
+
+class SignShift(Shift):
+    """Q is uniform on sign vectors. P is the same, but with probability 1 - 1 / B the ``hidden`` features are 0.
+
+    Hiding "all" gives the pair of the lower bound, and hiding the "first" gives the one on which
+    `ConstrainedRegression` falls behind. The features are orthonormal under Q, so ``kernels.Mercer(mu)`` has
+    eigenvalues mu.
+    """
+
+    target_mean, target_variance = 0.0, 1.0
+
+    def __init__(self, bound: float, width: int, hidden: str = "all") -> None:
+        one_of(hidden, "hidden", ("all", "first"))
+        self.bound = self.second_moment = shift_size(bound, "bound")
+        self.width, self.hidden = positive_integer(width, "width"), hidden
+
+    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
+        x = self._target(random, count)
+        x[random.random(count) >= 1 / self.bound, : self.width if self.hidden == "all" else 1] = 0
+        return x
+
+    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return 2 * random.integers(2, size=(count, self.width), dtype=np.int8) - 1
+
+    def _ratio(self, x: Tensor) -> Tensor:
+        return self.bound * (x.abs() == 1).all(1).to(x.dtype)
+
+
+def _draw(sampler: Callable[..., np.ndarray], size: Any, seed: list[int], device: Device) -> Tensor:
+    return torch.from_numpy(sampler(np.random.default_rng(seed), size)).to(device, torch.float64)
+
+
+def _two_steps(random: np.random.Generator, count: int, right_share: float) -> np.ndarray:
+    return (random.random((count, 1)) + (random.random((count, 1)) < right_share)) / 2
