@@ -1,5 +1,9 @@
 """From a kernel and its rows to the operator that applies it fastest."""
 
+import warnings
+from functools import cache
+from importlib.util import find_spec
+
 import torch
 from torch import Tensor, nn
 
@@ -17,14 +21,25 @@ from .structured import InnerProductOperator, MinimumOperator, StoredOperator, S
 from .tiled import TiledOperator
 
 BACKENDS = ("auto", "fused", "tiled", "keops", "triton")
+_SCOPES = {
+    "fused": "RBF and Matern terms and random features",
+    "keops": "terms whose formula lazy tensors can express",
+    "triton": "RBF and Matern terms",
+}
 
 _FEWEST_FUSED_PAIRS = 2**19  # tiles do fewer in a millisecond or two, with nothing to load or compile
+# Limits on CUDA, from counts of instructions and of passes over memory. scripts/benchmark_gpu.py times both sides.
+_FEWEST_KEOPS_PAIRS = 2**24
+_MOST_KEOPS_FEATURES = 48  # against tiles whose distances are one float32 matrix product
+_MOST_KEOPS_FEATURES_FOR_SLOW_TILES = 96
+_DEVICE_BLOCK_COST = 600  # a dense block on a GPU takes several passes over memory, however fast a product is
 
 
 def kernel_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "auto") -> KernelOperator:
     """k(x, z) as a matrix-free operator: ``kernel_operator(kernel, x, z) @ v``. Without z it is k(x, x).
 
-    x is (n, d) and z is (m, d). A named ``backend`` takes each term of the kernel that it can, and tiles the rest.
+    x is (n, d) and z is (m, d). A named ``backend`` takes each term of the kernel that it can, and tiles the rest;
+    one that can take none, or cannot run here, is refused.
     """
     one_of(backend, "backend", BACKENDS)
     rows = as_features(x)
@@ -39,16 +54,43 @@ def build_operator(
     kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str = "auto"
 ) -> KernelOperator:
     """`kernel_operator` for checked rows, working in ``dtype``. It is symmetric if ``x is z``."""
+    if fault := backend_fault(backend, x.device):
+        raise ValueError(f"backend {backend!r} cannot run on {x.device}: {fault}. Use backend='auto' instead")
+    operator = _build(kernel, x, z, dtype, backend)
+    used = operator.backend.split("+")
+    if backend != "auto" and backend not in used and "tiled" in used:
+        raise ValueError(f"backend {backend!r} takes only {_SCOPES[backend]}, and this kernel has none: use 'auto'")
+    return operator
+
+
+def backend_fault(backend: str, device: torch.device) -> str | None:
+    """Why a backend cannot run on a device, and how to mend that. None if it can."""
+    if backend == "fused" and device.type != "cpu":
+        return "it runs only on the CPU"
+    if backend == "triton" and find_spec("triton") is None:
+        return "Triton is not installed (pip install triton; on Linux it comes with torch's CUDA builds)"
+    if backend == "triton":
+        from .triton import TritonOperator
+
+        return TritonOperator.fault(device)
+    if backend == "keops":
+        from .keops import KeopsOperator
+
+        return KeopsOperator.fault(device)
+    return None
+
+
+def _build(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str) -> KernelOperator:
     one = torch.ones((), dtype=torch.float64, device=x.device)
     if is_plain(kernel, Sum):
-        return SumOperator([(one, build_operator(term, x, z, dtype, backend)) for term in kernel.kernels])
+        return SumOperator([(one, _build(term, x, z, dtype, backend)) for term in kernel.kernels])
     if is_plain(kernel, Scaled):
-        return SumOperator([(kernel.scale, build_operator(kernel.kernel, x, z, dtype, backend))])
+        return SumOperator([(kernel.scale, _build(kernel.kernel, x, z, dtype, backend))])
     if is_plain(kernel, Warped):
         wide = torch.promote_types(dtype, torch.promote_types(x.dtype, z.dtype))
         rows = x.to(wide)
         pairs = Pairs(rows, rows if z is x else z.to(wide)).mapped(kernel.transform)
-        return build_operator(kernel.kernel, pairs.x, pairs.z, dtype, backend)
+        return _build(kernel.kernel, pairs.x, pairs.z, dtype, backend)
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Linear):
         return InnerProductOperator(x, z, dtype)
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Sobolev) and x.shape[1] == 1:
@@ -60,6 +102,8 @@ def build_operator(
 def for_repeated_use(operator: KernelOperator, outputs: int, products: int) -> KernelOperator:
     """The operator, or its matrix in memory where that fits and makes this many products faster."""
     building = operator.cost(1) * (1 + operator.symmetric) + 3 * stored_cost(operator, 0)
+    if operator.device.type != "cpu":
+        building += _DEVICE_BLOCK_COST * operator.shape.numel() * operator.dtype.itemsize / 4
     faster = building + products * stored_cost(operator, outputs) < 0.8 * products * operator.cost(outputs)
     fits = faster and 2 * operator.shape.numel() * operator.dtype.itemsize < free_bytes(operator.device) / 2
     return StoredOperator(operator.block()) if fits else operator
@@ -73,18 +117,39 @@ def _entries(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype) -> Ent
     return KernelEntries(x, z, dtype, kernel)
 
 
+def automatic_backend(entries: Entries, device: torch.device) -> str:
+    """What "auto" prefers. Triton is not among the answers until it has been timed on a GPU."""
+    pairs, width = len(entries.a) * len(entries.b), entries.a.shape[1]
+    if device.type == "cpu":
+        return "fused" if pairs >= _FEWEST_FUSED_PAIRS else "tiled"
+    if device.type != "cuda" or pairs < _FEWEST_KEOPS_PAIRS or width > _MOST_KEOPS_FEATURES_FOR_SLOW_TILES:
+        return "tiled"
+    if width > _MOST_KEOPS_FEATURES and not (isinstance(entries, RadialEntries) and entries.factors is None):
+        return "tiled"
+    return "keops" if _keops_works(device) else "tiled"
+
+
+@cache
+def _keops_works(device: torch.device) -> bool:
+    if fault := backend_fault("keops", device):
+        message = f"KeOps cannot run on {device}: {fault}. Using tiles, which give the same results more slowly"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return not fault
+
+
 def _backend(entries: Entries, name: str) -> type[TiledOperator]:
-    on_cpu, compiled = entries.a.device.type == "cpu", isinstance(entries, RadialEntries | WaveEntries)
     if name == "auto":
-        name = "fused" if on_cpu and len(entries.a) * len(entries.b) >= _FEWEST_FUSED_PAIRS else "tiled"
-    if name == "fused" and not on_cpu:
-        raise ValueError(f"backend 'fused' runs on the CPU, but x is on {entries.a.device}: use 'auto'")
-    if name == "fused" and compiled:
+        name = automatic_backend(entries, entries.a.device)
+    if name == "fused" and isinstance(entries, RadialEntries | WaveEntries):
         from .fused import FusedOperator
 
         return FusedOperator
+    if name == "triton" and isinstance(entries, RadialEntries):
+        from .triton import TritonOperator
+
+        return TritonOperator
     if name == "keops":
         from .keops import KeopsOperator
 
-        return KeopsOperator
+        return KeopsOperator if KeopsOperator.expresses(entries) else TiledOperator
     return TiledOperator

@@ -127,10 +127,10 @@ class RadialEntries(Entries):
         return left.to(self.working_dtype), right.to(self.working_dtype)
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
-        if self.radius <= _LARGEST_PRODUCT_NORM[torch.float64]:
-            squared = distances_by_product(a, b)
-        else:
-            squared = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
+        squared = distances_by_product(a, b)
+        cusp = not self.profile.smooth and self.working_dtype == torch.float64
+        if cusp or self.radius > _LARGEST_PRODUCT_NORM[torch.float64]:
+            squared = _subtract_near_pairs(squared, a, b)
         return self.profile(squared.to(self.working_dtype), Pairs(a, b))
 
     def tile(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
@@ -142,6 +142,14 @@ class RadialEntries(Entries):
     @property
     def tile_cost(self) -> float:
         return super().tile_cost if self.factors is None else 250 + 3 * self.a.shape[1]
+
+
+def _subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Redo by subtraction the distances in which inner products cancelled more than four digits."""
+    i, j = (squared < 1e-4 * a.square().sum(1, keepdim=True)).nonzero(as_tuple=True)
+    step = max(1, squared.numel() // a.shape[1])  # so that the differences take no more memory than the tile
+    exact = [(a[rows] - b[columns]).square().sum(1) for rows, columns in zip(i.split(step), j.split(step))]
+    return squared.index_put((i, j), torch.cat(exact))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,68 @@
+"""Products by KeOps reductions."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...kernels import RBF
+from ...runtime.team import ALONE, Team
+from ..base import EVERYTHING
+from ..entries import Entries, KernelEntries, RadialEntries
+from ..occupancy import column_slices
+from ..tiled import TiledOperator
+from .pairs import Layout
+from .toolchain import missing_part, sum_over_columns
+
+_OUTPUT_COUNTS = (1, 4, 16, 32)  # each is compiled apart, so others are padded; more would not fit in registers
+_BLOCK = 192  # the threads that KeOps starts together, and the columns that they load at once
+_CPU_SLOWDOWN = 10  # KeOps does not vectorise on the CPU
+
+
+class KeopsOperator(TiledOperator):
+    backend = "keops"
+
+    @staticmethod
+    @cache
+    def fault(device: torch.device) -> str | None:
+        """Why KeOps cannot run on the device, and how to mend that."""
+        if missing := missing_part(device):
+            return missing
+        rows = torch.eye(3, dtype=torch.float64, device=device)
+        try:
+            KeopsOperator(RadialEntries(rows, rows, torch.float32, RBF.profile)).multiply(rows[:, :1])
+        except RuntimeError as error:
+            toolkit = " (it needs the CUDA toolkit, with CUDA_PATH set and libnvrtc.so on the linker's path)"
+            return f"{error}{toolkit if device.type == 'cuda' else ''}"
+        return None
+
+    @staticmethod
+    def expresses(entries: Entries) -> bool:
+        """Not a kernel with only ``forward``, nor a formula that calls what only tensors have."""
+        if not isinstance(entries, KernelEntries) or 0 in (len(entries.a), len(entries.b)):
+            return True
+        try:
+            return hasattr(Layout(1).matrix(entries, slice(2), slice(2)), "sum_reduction")
+        except (AttributeError, TypeError):
+            return False
+
+    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        product, rows = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64), team.share(self.shape[0])
+        height = rows.stop - rows.start
+        if height == 0 or v.numel() == 0:
+            return product
+        layout = Layout(column_slices(max(height, _BLOCK), self.shape[1] // (2 * _BLOCK), self.device))
+        matrix, most = layout.matrix(self.entries, rows, EVERYTHING), _OUTPUT_COUNTS[-1]
+        for part, out in zip(v.to(self.entries.working_dtype).split(most, 1), product[rows].split(most, 1)):
+            count = next(count for count in _OUTPUT_COUNTS if count >= part.shape[1])
+            terms = matrix * layout.across(pad(part, (0, count - part.shape[1])), zeros=True)
+            sums = sum_over_columns(terms, self.device).view(layout.slices, -1, count)
+            out.copy_(sums[:, :height, : part.shape[1]].sum(0, dtype=torch.float64))
+        return product
+
+    def cost(self, outputs: int) -> float:
+        entry = math.ceil(outputs / _OUTPUT_COUNTS[-1]) * (40 + 5 * self.entries.a.shape[1]) + 2.5 * outputs
+        slowdown = _CPU_SLOWDOWN if self.device.type == "cpu" else self.entries.working_dtype.itemsize / 4
+        return self.shape.numel() * entry * slowdown

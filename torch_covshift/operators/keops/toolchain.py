@@ -1,0 +1,101 @@
+"""Loads pykeops and runs its reductions, quietly and safely beside other threads and processes."""
+
+import atexit
+import io
+import os
+import shutil
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+_compiled: set[tuple[Any, ...]] = set()
+
+
+@cache
+def lazy_tensor() -> Any:
+    """The class ``pykeops.torch.LazyTensor``."""
+    # KeOps rewrites its index files at exit. Exit handlers run last to first, so these two enclose that in the lock.
+    lock = _file_lock()
+    atexit.register(lock.release)
+    try:
+        with _building():
+            from pykeops.torch import LazyTensor
+    finally:
+        atexit.register(lock.acquire)
+    return LazyTensor
+
+
+def sum_over_columns(terms: Any, device: torch.device) -> Tensor:
+    """sum_j terms_ij, in blocks whose sums are added in float64, with correctly rounded arithmetic."""
+    reduction = terms.sum_reduction(terms.nbatchdims + 1, call=False, dtype_acc="float64", use_fast_math=False)
+    key = (reduction.formula, terms.nbatchdims, terms.dtype, device)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # KeOps runs on the default stream, whichever is current
+    with (
+        _thread_lock(os.getpid()),
+        nullcontext() if key in _compiled else _building(),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.device("cpu"),  # KeOps reads back a tensor that it makes on the default device
+    ):
+        sums = reduction(backend="GPU" if device.type == "cuda" else "CPU")
+    _compiled.add(key)
+    return sums
+
+
+def missing_part(device: torch.device) -> str | None:
+    """What KeOps lacks to compile for the device, if that can be told without trying, and how to get it."""
+    if device.type not in ("cpu", "cuda"):
+        return "it runs only on the CPU and on CUDA devices"
+    if find_spec("pykeops") is None:
+        return "pykeops is not installed (pip install pykeops; there is none for Windows)"
+    if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "g++", "clang++")):
+        return "there is no C++ compiler (install g++, or name one in CXX)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers are missing (install python3-dev)"
+    return None
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    """KeOps has no lock on its cache, and prints the compiler's errors instead of raising them."""
+    with _file_lock(), redirect_stdout(io.StringIO()) as log:
+        try:
+            yield
+        except (ImportError, OSError, TypeError, ValueError) as error:
+            complaints = [line.strip() for line in log.getvalue().splitlines() if "error:" in line or "cannot" in line]
+            raise RuntimeError(f"KeOps could not compile: {complaints[0] if complaints else error}") from error
+
+
+@cache
+def _thread_lock(process: int) -> threading.Lock:
+    """A compiled formula keeps the arguments of its current call in itself."""
+    return threading.Lock()
+
+
+def _file_lock() -> FileLock:
+    return FileLock(_cache_folder() / "torch_covshift.lock")
+
+
+@cache
+def _cache_folder() -> Path:
+    """The folder of KeOps, or one for this process alone if that cannot be written to."""
+    folder = Path(os.environ.get("KEOPS_CACHE_FOLDER") or os.path.expanduser(f"~/.cache/keops{version('keopscore')}"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder = Path(tempfile.mkdtemp(prefix="keops"))
+        os.environ["KEOPS_CACHE_FOLDER"] = str(folder)
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
