@@ -15,7 +15,7 @@ from ..selection.rates import shift_size
 Device = torch.device | str
 Function = Callable[[Tensor], Tensor]
 
-_SOURCE, _TARGET, _NOISE = range(3)  # independent streams of one seed
+_SOURCE, _TARGET, _NOISE = range(1, 4)  # streams of one seed; 0 would repeat NumPy's own for that seed
 
 
 class Shift(ABC):
