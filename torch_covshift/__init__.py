@@ -5,6 +5,7 @@ from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .intervals import conformal_radius
 from .head import RidgeHead
+from .loss import TruncatedLoss
 from .operators import kernel_operator
 from .ratios import truncate
 from .ridge import KernelRidge, RidgePath, ridge_path
@@ -21,6 +22,7 @@ __all__ = [
     "RidgeHead",
     "RidgePath",
     "StateError",
+    "TruncatedLoss",
     "conformal_radius",
     "features",
     "kernel_operator",

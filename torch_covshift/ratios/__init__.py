@@ -3,7 +3,21 @@
 from .base import Ratio
 from .classifier import Classifier
 from .diagnostics import Diagnostics, FeatureShift, diagnose
+from .kliep import KLIEP
+from .kmm import KMM
 from .known import Known
 from .truncation import truncate
+from .ulsif import ULSIF
 
-__all__ = ["Classifier", "Diagnostics", "FeatureShift", "Known", "Ratio", "diagnose", "truncate"]
+__all__ = [
+    "KLIEP",
+    "KMM",
+    "ULSIF",
+    "Classifier",
+    "Diagnostics",
+    "FeatureShift",
+    "Known",
+    "Ratio",
+    "diagnose",
+    "truncate",
+]

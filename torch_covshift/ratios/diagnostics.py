@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..inputs import Data, as_ratios, positive_number
+from ..inputs import Data, as_ratios
 from ..runtime.precision import full_precision
 from .overlap import Overlap, listed, overlap_by_feature
 from .samples import Samples, Units, as_samples, common_units
-from .truncation import truncation_level
+from .truncation import chosen_level
 
 _ROWS = 20_000  # of each sample, for the tests of features
 _FALSE_ALARMS = 0.01  # the chance of naming any feature when none has shifted
@@ -79,7 +79,7 @@ def diagnose(*, source: Data, target: Data, weights: Data = None, threshold: flo
     samples = as_samples(source, target)
     count = len(samples.source)
     ratios = _checked_ratios(weights, samples.source)
-    level = truncation_level(count) if threshold is None else positive_number(threshold, "threshold")
+    level = chosen_level(count, threshold, None)
     units = common_units(samples)
     overlap, uncovered = overlap_by_feature(samples, units)
     relative = (ratios / ratios.max()).nan_to_num(1)  # infinite ratios share all the mass

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
 
 from ..inputs import Data, as_features, like_input
 from ..runtime.precision import full_precision
@@ -24,7 +25,7 @@ class Known(nn.Module):
     def forward(self, x: Data) -> Any:
         """(n, d) to (n,). It is 0 where the target has no density, and infinite where only the source has none."""
         rows = as_features(x)
-        source, target = _log_density(self.source, rows, "source"), _log_density(self.target, rows, "target")
+        source, target = (_log_density(getattr(self, name), rows.double(), name) for name in ("source", "target"))
         return like_input((target - source).exp().where(target > -torch.inf, 0).to(rows.dtype), x)
 
 
@@ -32,8 +33,22 @@ def _log_density(distribution: Distribution, x: Tensor, name: str) -> Tensor:
     shape = distribution.batch_shape + distribution.event_shape
     if len(shape) > 1 or (shape.numel() != x.shape[1] and (distribution.event_shape or shape.numel() != 1)):
         raise ValueError(f"x has {x.shape[1]} features, but the {name} distribution has shape {tuple(shape)}")
+    distribution = _moved(distribution, x)
     inside = distribution.support.check(x).reshape(len(x), -1 if len(x) else 1).all(1)
     logs = x.new_full((len(x),), -torch.inf)
     if inside.any():
-        logs[inside] = distribution.log_prob(x[inside]).reshape(int(inside.sum()), -1).sum(1).to(x.dtype)
+        logs[inside] = distribution.log_prob(x[inside]).reshape(int(inside.sum()), -1).sum(1)
     return logs
+
+
+def _moved(part: Any, like: Tensor) -> Any:
+    """A copy of a distribution with the device and precision of ``like``: torch's own have no ``.to()``."""
+    if isinstance(part, Tensor):
+        return part.to(like if part.is_floating_point() else like.device)
+    if isinstance(part, list):
+        return [_moved(item, like) for item in part]
+    if not isinstance(part, Distribution | Transform | Constraint):
+        return part
+    copy = object.__new__(type(part))
+    vars(copy).update({name: _moved(value, like) for name, value in vars(part).items()})
+    return copy

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..state import frozen_copy
-from .samples import Samples, Units, shuffled
+from .samples import FOLDS, Samples, Units, shuffled
 
-FOLDS = 5
 _BATCH = 256
 _PATIENCE = 5  # rounds without a better validation loss
 _MOST_ROUNDS = 100
@@ -37,8 +36,7 @@ def cross_fit(
 ) -> tuple[NetworkScore, Tensor]:
     """Copies of the network trained on all folds but one, and held-out scores of the source and then the target."""
     n, m, device = len(samples.source), len(samples.target), samples.source.device
-    if min(n, m) < FOLDS:
-        raise ValueError(f"a network needs at least {FOLDS} rows of source and of target, not {n} and {m}")
+    samples.require(2 * FOLDS, "a network")
     u = torch.cat(
         [units(part).to(_dtype(network)) for rows in (samples.source, samples.target) for part in rows.split(4096)]
     )

@@ -1,5 +1,6 @@
 """Whether the source has rows where the target does. No weights take part: uniform ones can hide any gap."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from .samples import Samples, Units
 
 _ROWS = 5_000  # of each sample, for the test of single features
 _QUERIES = 500  # for the test of whole rows
-_GAP = 0.1  # source deviations between a value and the nearest source value, beyond which it is uncovered
+_GAP = 0.2  # source deviations between a value and the nearest source value, beyond which it is uncovered
 _NOTABLE = 0.05  # the share of uncovered target values from which a feature is named
 _POOR = 0.75
 _MOST_NAMED = 10
@@ -53,7 +54,8 @@ def overlap_by_feature(samples: Samples, units: Units) -> tuple[Overlap, Tensor]
     outside, by_chance = _far_values(source.T.contiguous(), target.T.contiguous())
     shares = outside.double().mean(1)
     noise = ((by_chance + 1 / len(source)) * (1 / len(source) + 1 / len(target))).sqrt()
-    lacking = shares - by_chance > (5 * noise).clamp_min(_NOTABLE)
+    deviations = 4 + math.sqrt(2 * math.log(len(shares)))  # the largest of many shares is high by chance
+    lacking = shares - by_chance > (deviations * noise).clamp_min(_NOTABLE)
     covered = ~outside[lacking].any(0)
     step = -(-len(target) // _QUERIES)
     near = ~_far_rows(source, target[::step])[covered[::step]]

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, column_names
 
+FOLDS = 5
+
 _SUMMARY_ROWS = 10_000  # of each sample: enough for its quantiles and spread
 _BLOCK_VALUES = 2**21
 
@@ -21,6 +23,11 @@ class Samples:
     @property
     def names(self) -> tuple[str, ...]:
         return self.columns or tuple(f"column {index}" for index in range(self.source.shape[1]))
+
+    def require(self, count: int, user: str) -> None:
+        for name, rows in (("source", self.source), ("target", self.target)):
+            if len(rows) < count:
+                raise ValueError(f"{name} has {len(rows)} rows, but {user} needs at least {count} for its folds")
 
     def at_most(self, size: int, seed: int = 0) -> "Samples":
         """Up to ``size`` random rows of each."""
@@ -41,6 +48,11 @@ def as_samples(source: Data, target: Data) -> Samples:
 
 def shuffled(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
     return torch.from_numpy(random.permutation(count)).to(device)
+
+
+def deal(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
+    """A random fold for each row, with the folds as even as can be."""
+    return shuffled(count, random, device) % FOLDS
 
 
 def subsample(rows: Tensor, size: int, random: np.random.Generator) -> Tensor:

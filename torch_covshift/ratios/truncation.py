@@ -14,6 +14,15 @@ def truncation_level(count: int, second_moment: float = 1.0) -> float:
     return math.sqrt(count * second_moment)
 
 
+def chosen_level(count: int, threshold: float | None, second_moment: float | None) -> float:
+    """The user's threshold, or else the `truncation_level`."""
+    if threshold is None:
+        return truncation_level(count, 1.0 if second_moment is None else second_moment)
+    if second_moment is not None:
+        raise ValueError("pass threshold or second_moment, not both")
+    return positive_number(threshold, "threshold")
+
+
 def truncate(
     ratios: Data, threshold: float | None = None, second_moment: float | None = None, group: Any = None
 ) -> Any:
@@ -24,11 +33,6 @@ def truncate(
     """
     team = Team(group)
     with team.together():
-        if threshold is not None and second_moment is not None:
-            raise ValueError("pass threshold or second_moment, not both")
         values = as_ratios(ratios)
-    if threshold is None:
-        level = truncation_level(sum(team.collect(len(values))), 1.0 if second_moment is None else second_moment)
-    else:
-        level = positive_number(threshold, "threshold")
+    level = chosen_level(sum(team.collect(len(values))), threshold, second_moment)
     return like_input(values.clamp_max(level), ratios)

@@ -1,0 +1,60 @@
+"""The truncated importance-weighted loss, for training any model on minibatches."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from .inputs import Data, as_ratios, positive_integer
+from .ratios.truncation import chosen_level
+
+
+class TruncatedLoss(nn.Module):
+    """mean_i min(ratio_i, threshold) loss(prediction_i, y_i), where threshold = sqrt(num_rows * second_moment).
+
+    ``num_rows`` counts the whole training set, over all ranks. Neither the threshold nor any normalisation depends
+    on the batch, so a random batch's gradient is unbiased for that of the whole set. ``loss`` is the squared error
+    by default, and must not reduce over rows: ``nn.CrossEntropyLoss(reduction="none")``, for example.
+    """
+
+    def __init__(
+        self,
+        num_rows: int,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        *,
+        threshold: float | None = None,
+        second_moment: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.threshold = chosen_level(positive_integer(num_rows, "num_rows"), threshold, second_moment)
+        self.loss = _squared_error if loss is None else loss
+
+    def forward(self, prediction: Tensor, y: Tensor, ratios: Data) -> Tensor:
+        """For (b, ...), (b, ...) and untruncated ratios (b,), which get no gradient. Outputs are averaged."""
+        weights = as_ratios(ratios).detach().reshape(-1).clamp_max(self.threshold)
+        if len(weights) != len(prediction):
+            raise ValueError(f"ratios has {len(weights)} rows, but prediction has {len(prediction)}: pass the batch's")
+        losses = self.loss(_like_labels(prediction, y), y)
+        if losses.shape[:1] != weights.shape:
+            raise ValueError(
+                f"loss must return values for each row, not shape {tuple(losses.shape)}: use reduction='none'"
+            )
+        losses = _at_least_float32(losses)
+        return (losses.movedim(0, -1) * weights.to(losses)).mean()
+
+    def extra_repr(self) -> str:
+        return f"threshold={self.threshold:g}"
+
+
+def _like_labels(prediction: Tensor, y: Tensor) -> Tensor:
+    """A column against a vector would broadcast to every pair of rows."""
+    return prediction.reshape(y.shape) if prediction.numel() == y.numel() == len(prediction) else prediction
+
+
+def _squared_error(prediction: Tensor, y: Tensor) -> Tensor:
+    if prediction.shape != y.shape:
+        raise ValueError(f"y has shape {tuple(y.shape)}, but prediction has {tuple(prediction.shape)}")
+    return (_at_least_float32(prediction) - y).square()
+
+
+def _at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype.itemsize >= 4 and values.is_floating_point() else values.float()

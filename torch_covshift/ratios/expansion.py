@@ -1,0 +1,144 @@
+"""What uLSIF, KLIEP and KMM share: a ratio that is linear in Gaussian basis functions, tuned by cross-validation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..features.base import Basis
+from ..inputs import positive_integer, positive_number
+from ..kernels import RBF
+from ..linalg.blas import gram
+from .base import Function, Ratio
+from .samples import FOLDS, Samples, Units, blocks, deal, shuffled
+from .truncation import truncation_level
+
+_LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """clamp(c_0 + basis(u) @ c_1:, 0, bound)."""
+
+    basis: Basis
+    coefficients: Tensor
+    bound: float
+
+    def __call__(self, u: Tensor) -> Tensor:
+        return (self.coefficients[0] + self.basis(u) @ self.coefficients[1:]).clamp(0, self.bound)
+
+
+@dataclass(frozen=True)
+class Folded:
+    """One sample's values of the constant and the basis functions, a row each."""
+
+    columns: Tensor  # (rows, k)
+    fold: Tensor  # (rows,), where FOLDS marks a row that is never held out
+
+    def moments(self, second: bool = False) -> Tensor:
+        """(FOLDS + 1, k[, k]): the mean row, or outer product, without each fold and lastly over all rows."""
+        parts = (self.columns[self.fold == number] for number in range(FOLDS + 1))
+        sums = torch.stack([gram(part.T) if second else part.sum(0) for part in parts])
+        kept = sums.sum(0) - torch.cat([sums[:-1], torch.zeros_like(sums[:1])])
+        return kept / (kept[:, :1, :1] if second else kept[:, :1])
+
+    def held_out(self, coefficients: Tensor) -> Tensor:
+        """(rows, c): each row's value under the (FOLDS + 1, k, c) coefficients that were fitted without it."""
+        values = self.columns.new_empty(len(self.fold), coefficients.shape[2])
+        for number, fitted in enumerate(coefficients):
+            values[self.fold == number] = self.columns[self.fold == number] @ fitted
+        return values
+
+
+class KernelRatio(Ratio):
+    """Tries each lengthscale and penalty on some of the rows, then fits the best to all of them."""
+
+    bound = math.inf
+    penalties: Sequence[float] = (1e3, *(10 ** (-step / 2) for step in range(10)))  # the first gives a constant
+    tuning_rows = 10_000  # of each sample
+
+    def __init__(self, lengthscale: float | None, penalty: float | None, num_centers: int, seed: int) -> None:
+        super().__init__(seed)
+        self.lengthscale = None if lengthscale is None else positive_number(lengthscale, "lengthscale")
+        self.penalty = None if penalty is None else positive_number(penalty, "penalty")
+        self.num_centers = positive_integer(num_centers, "num_centers")
+
+    def estimate(self, samples: Samples, units: Units) -> tuple[Function, Tensor]:
+        samples.require(2 * FOLDS, type(self).__name__)
+        few = samples.at_most(self.tuning_rows, self.seed)
+        basis, penalty = self._tune(few, units)
+        return self.finish(basis, *self._folded(samples, units, basis), penalty)
+
+    def basis(self, kernel: RBF, centers: Tensor, source: Tensor) -> Basis:
+        """The functions, from rows of the target and of the source in common units."""
+        return Basis(kernel, centers, torch.ones_like(centers[:, 0]))
+
+    def solve(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
+        """(FOLDS + 1, k, len(penalties)): the coefficients without each fold, and lastly from all rows."""
+        raise NotImplementedError
+
+    def losses(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The terms of each sample's ratios whose two means add up to the loss."""
+        return source**2 / 2, -target
+
+    def finish(self, basis: Basis, source: Folded, target: Folded, penalty: float) -> tuple[Function, Tensor]:
+        coefficients = self.solve(source, target, [penalty])
+        function = Expansion(basis, coefficients[-1, :, 0].clone(), self.bound)
+        return function, source.held_out(coefficients)[:, 0].clamp(0, self.bound)
+
+    def _tune(self, samples: Samples, units: Units) -> tuple[Basis, float]:
+        centers = units(samples.target[self._center_rows(samples)])
+        others = units(samples.at_most(self.num_centers, self.seed).source)
+        distance = math.sqrt(2 * max(1, int(units.gain.count_nonzero())))
+        lengthscales = (
+            [distance * factor for factor in _LENGTHSCALES] if self.lengthscale is None else [self.lengthscale]
+        )
+        penalties = self.penalties if self.penalty is None else [self.penalty]
+        bases = [
+            self.basis(RBF(length).requires_grad_(False).to(centers.device), centers, others) for length in lengthscales
+        ]
+        scores = torch.stack([self._scores(*self._folded(samples, units, basis), penalties) for basis in bases])
+        best = int(scores.nan_to_num(math.inf).argmin())
+        return bases[best // len(penalties)], penalties[best % len(penalties)]
+
+    def _scores(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
+        """The held-out loss of the truncated ratio, plus its standard error.
+
+        Both guard against spikes between the source rows, which gain much on the target and by luck lose nothing.
+        """
+        level = min(self.bound, truncation_level(len(source.fold)))
+        coefficients = self.solve(source, target, penalties)
+        ratios = (part.held_out(coefficients)[part.fold < FOLDS].clamp(0, level) for part in (source, target))
+        terms = self.losses(*ratios)
+        variance = torch.stack([term.var(0) / len(term) for term in terms]).sum(0)
+        return terms[0].mean(0) + terms[1].mean(0) + variance.sqrt()
+
+    def _center_rows(self, samples: Samples) -> Tensor:
+        count = len(samples.target)
+        return shuffled(count, np.random.default_rng(self.seed), samples.target.device)[
+            : min(self.num_centers, count // 2)
+        ]
+
+    def _folded(self, samples: Samples, units: Units, basis: Basis) -> tuple[Folded, Folded]:
+        random, parts = np.random.default_rng([self.seed, 1]), []
+        for rows in (samples.source, samples.target):
+            columns = rows.new_ones(len(rows), 1 + len(basis), dtype=torch.float64)
+            width = rows.shape[1] + len(basis)
+            for part, out in zip(blocks(rows, width), blocks(columns, width)):
+                out[:, 1:] = basis(units(part))
+            parts.append(Folded(columns, deal(len(rows), random, rows.device)))
+        parts[1].fold[self._center_rows(samples)] = FOLDS  # a narrow basis would fit its own centres for free
+        return parts[0], parts[1]
+
+
+def ridge_coefficients(second: Tensor, first: Tensor, penalties: Sequence[float]) -> Tensor:
+    """(f, k, len(penalties)): (H + penalty I)^-1 h for H (f, k, k) and h (f, k), with no penalty on the constant."""
+    solutions = []
+    for penalty in penalties:
+        matrix = second.clone()
+        matrix.diagonal(0, 1, 2)[:, 1:] += max(penalty, 1e-12)
+        solutions.append(torch.cholesky_solve(first[:, :, None], torch.linalg.cholesky(matrix)))
+    return torch.cat(solutions, 2)

@@ -1,0 +1,73 @@
+"""The Kullback-Leibler importance estimation procedure (Sugiyama et al., 2007)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..linalg.blas import gram
+from ..runtime.threads import serial_blas
+from .expansion import Folded, KernelRatio
+from .samples import FOLDS
+
+_GAP = 1e-4  # to the largest mean log likelihood
+_MOST_STEPS = 100
+
+
+class KLIEP(KernelRatio):
+    """r = c . b, where c >= 0 maximises the target's mean of log r, given that the source's mean of r is 1.
+
+    b holds 1 and Gaussians on target rows. ``lengthscale`` is in standard deviations of the features, and chosen by
+    cross-validation if None.
+    """
+
+    penalties = (0.0,)
+    tuning_rows = 4_000
+
+    def __init__(self, *, lengthscale: float | None = None, num_centers: int = 100, seed: int = 0) -> None:
+        super().__init__(lengthscale, None, num_centers, seed)
+
+    def solve(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
+        # A function that misses every source row could otherwise take any coefficient for free.
+        masses = source.moments().clamp_min(1 / len(source.fold))
+        shares = torch.full_like(masses, 1 / masses.shape[1])
+        for number in reversed(range(FOLDS + 1)):
+            rows = target.columns if number == FOLDS else target.columns[target.fold != number]
+            shares[number] = mixture_shares(rows / masses[number], shares[-1])
+        return (shares / masses)[:, :, None]
+
+    def losses(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return source, -target.log()
+
+
+def mixture_shares(densities: Tensor, start: Tensor) -> Tensor:
+    """The shares s (k,) that maximise mean log(densities @ s), by Newton steps that keep s >= 0.
+
+    Adding sum(s) to the loss makes the best s sum to 1 by itself (Kim, Carbonetto, Stephens and Anitescu, 2020).
+    """
+    shares = start
+    lengths = 0.999 * 0.5 ** torch.arange(8, dtype=start.dtype, device=start.device)
+    for _ in range(_MOST_STEPS):
+        shares = shares * ((densities @ shares).reciprocal() @ densities) / len(densities)  # EM, which cannot lose
+        relative = densities / (densities @ shares)[:, None]
+        pull = relative.mean(0)
+        if pull.max() < 1 + _GAP:  # by concavity this bounds what is left to gain
+            break
+        goal = _nonnegative_minimum(gram(relative.T) / len(relative), 2 * pull - 1)
+        trials = torch.lerp(shares, goal, lengths[:, None])
+        shares = trials[(trials.sum(1) - (trials @ densities.T).log().mean(1)).argmin()]
+    return shares / shares.sum()
+
+
+def _nonnegative_minimum(hessian: Tensor, linear: Tensor) -> Tensor:
+    """The s >= 0 that minimises s' hessian s / 2 - linear' s."""
+    from scipy.optimize import nnls
+
+    scale = hessian.diagonal().clamp_min(1e-12).rsqrt()
+    matrix = hessian * scale * scale[:, None]
+    matrix.diagonal().add_(1e-9)
+    lower = torch.linalg.cholesky(matrix)
+    rhs = torch.linalg.solve_triangular(lower, (linear * scale)[:, None], upper=False)[:, 0]
+    with serial_blas():
+        solution, _ = nnls(lower.T.cpu().numpy(), rhs.cpu().numpy(), maxiter=100 * len(rhs))
+    return torch.from_numpy(solution).to(scale.device) * scale
