@@ -1,5 +1,5 @@
 """Fitted state: one immutable tree per model, which is moved, saved and loaded whole."""
 
-from .model import FORMAT_VERSION, Model, frozen_copy
+from .model import FORMAT_VERSION, Model, fingerprint, frozen_copy
 
-__all__ = ["FORMAT_VERSION", "Model", "frozen_copy"]
+__all__ = ["FORMAT_VERSION", "Model", "fingerprint", "frozen_copy"]

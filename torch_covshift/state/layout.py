@@ -16,6 +16,7 @@ from ..errors import StateError
 
 _PACKAGE = __name__.partition(".")[0]
 _PLAIN = (type(None), bool, int, float, str)
+_BOOKKEEPING = {*vars(nn.Module()), "_moved_to"} - {"training"}
 
 
 def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -44,16 +45,18 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return node.item()
     if isinstance(node, Tensor):
         tensors[path] = node.detach().clone(memory_format=torch.contiguous_format)
-        return {"kind": "tensor", "shape": list(node.shape), "finite": node.is_meta or bool(node.isfinite().all())}
+        return {"kind": "tensor"}
+    if isinstance(node, np.ndarray):
+        tensors[path] = torch.from_numpy(np.array(node, order="C"))
+        return {"kind": "array"}
     if isinstance(node, torch.dtype):
         return {"kind": "dtype", "name": str(node).removeprefix("torch.")}
     if isinstance(node, nn.Module):
-        return {"kind": "module", "class": _class_name(type(node))} | {
-            group: each(items) for group, items in _members(node).items()
-        }
+        header = {"kind": "module", "class": _class_name(type(node)), "whole": _is_whole(node)}
+        return header | {group: each(items) for group, items in _members(node).items()}
     if dataclasses.is_dataclass(node):
         return {"kind": "dataclass", "class": _class_name(type(node)), "items": each(_fields(node))}
-    if isinstance(node, dict):
+    if isinstance(node, dict) and all(isinstance(key, str) for key in node):
         return {"kind": "dict", "items": each(node)}
     if isinstance(node, tuple | list):
         return {"kind": "tuple" if isinstance(node, tuple) else "list", "items": each(dict(enumerate(node)))}
@@ -61,7 +64,7 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 
 class Reader:
-    """Rebuilds a tree. A module of the user's own class starts from a copy of its match inside ``owner``."""
+    """Rebuilds a tree. A module that data alone cannot rebuild starts from a copy of its match inside ``owner``."""
 
     def __init__(self, tensors: Mapping[str, Tensor], owner: nn.Module) -> None:
         self.tensors, self.owner = tensors, owner
@@ -69,8 +72,10 @@ class Reader:
 
     def read(self, node: Any, path: str) -> Any:
         match node:
-            case {"kind": "tensor", "shape": shape, "finite": finite}:
-                return self._tensor(path, shape, finite)
+            case {"kind": "tensor"}:
+                return self.tensors[path].detach().clone()
+            case {"kind": "array"}:
+                return self.tensors[path].cpu().numpy().copy()
             case {"kind": "dtype", "name": name} if isinstance(getattr(torch, name), torch.dtype):
                 return getattr(torch, name)
             case {"kind": "module"}:
@@ -88,31 +93,25 @@ class Reader:
     def _each(self, items: dict[str, Any], path: str) -> dict[str, Any]:
         return {key: self.read(value, f"{path}.{key}") for key, value in items.items()}
 
-    def _tensor(self, path: str, shape: list[int], finite: bool) -> Tensor:
-        tensor = self.tensors[path]
-        if list(tensor.shape) != shape:
-            raise ValueError(f"{path} has shape {list(tensor.shape)}, not {shape}")
-        if finite and not tensor.isfinite().all():
-            raise ValueError(f"{path} has values that are not finite")
-        return tensor.detach().clone()
-
     def _module(self, node: dict[str, Any], path: str) -> nn.Module:
-        module = self._blank(node["class"])
+        module = self._blank(node["class"], node["whole"])
         vars(module).update(self._each(node["attributes"], path))
-        module._buffers.update(self._each(node["buffers"], path))
-        module._modules.update(self._each(node["modules"], path))
-        for name, value in self._each(node["parameters"], path).items():
-            module._parameters[name] = None if value is None else nn.Parameter(value, requires_grad=False)
+        module._buffers = self._each(node["buffers"], path)
+        module._modules = self._each(node["modules"], path)
+        module._parameters = {
+            name: None if value is None else nn.Parameter(value, requires_grad=False)
+            for name, value in self._each(node["parameters"], path).items()
+        }
         return module
 
-    def _blank(self, name: str) -> nn.Module:
+    def _blank(self, name: str, whole: bool) -> nn.Module:
         origin, _, short_name = name.partition(":")
-        if origin == "user":
+        if origin == "user" or not whole:
             matches = [module for module in self.owner.modules() if _class_name(type(module)) == name]
-            if not matches:
-                raise StateError(f"the saved state holds a {short_name}: construct the model with one, then load")
-            self.copies[name] += 1
-            return copy.deepcopy(matches[(self.copies[name] - 1) % len(matches)])
+            if matches:
+                self.copies[name] += 1
+                return copy.deepcopy(matches[(self.copies[name] - 1) % len(matches)])
+            raise StateError(f"the saved state holds a {short_name}: construct the model with one, then load")
         kind = getattr(nn, short_name) if origin == "torch" else _own_class(name)
         if not issubclass(kind, nn.Module):
             raise ValueError(f"{name} is no module")
@@ -125,21 +124,41 @@ def _fields(node: Any) -> dict[str, Any]:
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
-def _members(module: nn.Module) -> dict[str, Mapping[str, Any]]:
-    attributes = {key: value for key, value in vars(module).items() if key == "_state" or not key.startswith("_")}
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds beside its tensors and parts. The private attributes of a user's class are its own affair."""
+    foreign = _class_name(type(module)).startswith("user:")
     return {
-        "attributes": {key: value for key, value in attributes.items() if key == "_state" or _is_data(value)},
+        key: value
+        for key, value in vars(module).items()
+        if key not in _BOOKKEEPING and not (foreign and key.startswith("_") and key != "_state")
+    }
+
+
+def _members(module: nn.Module) -> dict[str, Mapping[str, Any]]:
+    return {
+        "attributes": {key: value for key, value in _attributes(module).items() if key == "_state" or _is_data(value)},
         "parameters": module._parameters,
         "buffers": module._buffers,
         "modules": module._modules,
     }
 
 
+def _is_whole(module: nn.Module) -> bool:
+    """Whether `_members` is all of it: a function, a hook or another object is not saved."""
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return not hooked and _attributes(module).keys() == _members(module)["attributes"].keys()
+
+
 def _is_data(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_data, value))
-    own_dataclass = dataclasses.is_dataclass(value) and type(value).__module__.startswith(_PACKAGE + ".")
-    return own_dataclass or isinstance(value, (*_PLAIN, np.generic, Tensor, torch.dtype))
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith(_PACKAGE + "."):
+        return _is_data(_fields(value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, (*_PLAIN, np.generic, Tensor, torch.dtype))
 
 
 def _class_name(kind: type) -> str:

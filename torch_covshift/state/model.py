@@ -2,6 +2,7 @@
 
 import copy
 import json
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
@@ -20,9 +21,11 @@ FORMAT_VERSION = 1
 class Model(nn.Module, Generic[State]):
     """A module whose fit is the single value ``state``, assigned last, so that a failed fit changes nothing.
 
-    The state is a tree of this package's dataclasses, tuples, lists, dicts with string keys, tensors, plain Python
-    values and modules. It takes no part in training. ``.to()`` moves and widens it but never rounds it.
+    The state is a tree of this package's dataclasses, tuples, lists, dicts with string keys, tensors, arrays, plain
+    Python values and modules. It takes no part in training. ``.to()`` moves and widens it but never rounds it.
     """
+
+    _moved_to: torch.device | None = None  # where loaded state goes; None leaves it where it is
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,30 +50,47 @@ class Model(nn.Module, Generic[State]):
         nn.Module.load_state_dict(copy.deepcopy(self, {id(self._state): None}), state_dict, strict, assign)
         return super().load_state_dict(state_dict, strict, assign)
 
+    def __getattr__(self, name: str) -> Any:
+        # Python comes here when a property raises NotFittedError, an AttributeError, and torch would reword it.
+        if isinstance(attribute := getattr(type(self), name, None), property):
+            return attribute.__get__(self)
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _check_version(state.pop("_format_version"))
+        super().__setstate__(state)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def without_rounding(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             return tensor.to(moved.device) if moved.dtype.itemsize < tensor.dtype.itemsize else moved
 
+        device = fn(torch.empty(0, device=self._moved_to or "cpu")).device
+        if self._moved_to or device.type != "cpu":
+            self._moved_to = None if device.type == "meta" else device
         self._state = map_tensors(self._state, without_rounding)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        tensors: dict[str, Tensor] = {}
-        layout = json.dumps({"model": type(self).__name__, "state": describe(self._state, "state", tensors)})
-        destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
-        destination[prefix + "layout"] = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8).clone()
-        destination.update({prefix + key: tensor for key, tensor in tensors.items()})
+        saved = _as_tensors({"model": type(self).__name__, "state": self._state})
+        saved["checksum"] = torch.tensor(_checksum(saved), device="cpu")
+        saved["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
+        destination.update({prefix + key: tensor for key, tensor in saved.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         own = {
             key.removeprefix(prefix): state_dict.pop(key)
             for key in list(state_dict)
-            if key in (prefix + "format_version", prefix + "layout") or key.startswith(prefix + "state.")
+            if key.startswith(prefix)
+            and key.removeprefix(prefix).partition(".")[0] in ("format_version", "checksum", "layout", "state")
         }
         if own:
-            self._state = self._read(own)
+            state = self._read(own)
+            self._state = map_tensors(state, lambda tensor: tensor.to(self._moved_to)) if self._moved_to else state
         else:
             _, _, missing_keys, _, _ = rest
             missing_keys.append(prefix + "layout")
@@ -78,12 +98,9 @@ class Model(nn.Module, Generic[State]):
 
     def _read(self, saved: dict[str, Tensor]) -> Any:
         try:
-            version = int(saved["format_version"])
-            if version != FORMAT_VERSION:
-                raise StateError(
-                    f"the saved state has format version {version} and this torch_covshift reads version "
-                    f"{FORMAT_VERSION}: a newer version needs an upgrade of the package"
-                )
+            _check_version(int(saved.pop("format_version")))
+            if int(saved.pop("checksum")) != _checksum(saved):
+                raise ValueError("it does not match its checksum, so tensors were dropped, changed or cast")
             layout = json.loads(saved["layout"].cpu().numpy().tobytes())
             if layout["model"] not in [base.__name__ for base in type(self).__mro__]:
                 raise StateError(f"the saved state is that of a {layout['model']}, not of a {type(self).__name__}")
@@ -98,4 +115,35 @@ class Model(nn.Module, Generic[State]):
 
 def frozen_copy(module: Module, device: torch.device) -> Module:
     """A copy for a fit to keep, which neither training nor the caller can change."""
-    return copy.deepcopy(module).to(device).requires_grad_(False).eval()
+    # Under torch.func.functional_call the parameters are results of a graph, which deepcopy refuses.
+    copies: dict[int, Any] = {id(value): nn.Parameter(value.detach().clone(), False) for value in module.parameters()}
+    copies |= {id(value): value.detach().clone() for value in module.buffers()}
+    return copy.deepcopy(module, copies).to(device).eval()
+
+
+def fingerprint(node: Any) -> int:
+    """A number that differs between trees that would be saved differently."""
+    return _checksum(_as_tensors({"state": node}))
+
+
+def _as_tensors(nodes: dict[str, Any]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    layout = json.dumps({name: describe(node, name, tensors) for name, node in nodes.items()})
+    return {"layout": torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8).clone(), **tensors}
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    total = 0
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        if tensor.numel() and not tensor.is_meta:
+            total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def _check_version(version: int) -> None:
+    if version != FORMAT_VERSION:
+        raise StateError(
+            f"the saved state has format version {version} and this torch_covshift reads version "
+            f"{FORMAT_VERSION}: a newer version needs an upgrade of the package"
+        )
