@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
@@ -136,7 +137,11 @@ class Warped(Kernel):
 
 
 def as_kernel(kernel: Any) -> nn.Module:
-    """Any module with ``forward(x, z)`` is a kernel."""
+    """Any module with ``forward(x, z)`` is a kernel, and so are GPyTorch's."""
+    if "gpytorch" in sys.modules and isinstance(kernel, sys.modules["gpytorch"].kernels.Kernel):
+        from .borrowed import borrow
+
+        return borrow(kernel)
     if not isinstance(kernel, nn.Module):
         raise TypeError(f"kernel must be a torch.nn.Module, such as kernels.RBF(), not {kernel!r}")
     return kernel
