@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..inputs import Data, one_of
 from ..kernels.pairs import diagonal
-from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky
+from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
 from ..rows import Rows
 
@@ -63,7 +63,7 @@ def _pivots(kernel: nn.Module, pool: Tensor, mass: Tensor, count: int, seed: int
 
 def _independent(kernel: nn.Module, centers: Tensor) -> Tensor:
     matrix = build_operator(kernel, centers, centers, torch.float64).block()
-    spread = matrix.diagonal().sqrt().clamp_min(torch.finfo(matrix.dtype).tiny)
+    spread = tapered(matrix.diagonal().sqrt().clamp_min(torch.finfo(matrix.dtype).tiny))
     pivots, _ = greedy_cholesky(matrix.div_(spread).div_(spread[:, None]), _SMALLEST_PIVOT, len(centers))
     if len(pivots) == 0:
         raise ValueError("the kernel is zero at every centre: check x and centers")

@@ -1,0 +1,150 @@
+"""RidgeHead's gradients against finite differences and against autograd through a dense solve."""
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+
+import torch_covshift as cs
+from tests.reference import problem, relative_error
+from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Warped
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
+
+TIGHT = {"tol": 1e-13}
+SOLVERS = [
+    None,
+    Cholesky(),
+    *(ConjugateGradient(backend=backend, max_rank=4, **TIGHT) for backend in ("auto", "fused", "tiled", "keops")),
+    *(Nystrom(5, rule) for rule in ("auto", "uniform", "weighted", "target")),
+    Nystrom(50),
+    Nystrom(5, backend="fused", method="cg", **TIGHT),
+    RandomFeatures(7),
+    RandomFeatures(8, backend="fused", method="cg", **TIGHT),
+]
+
+
+def hard_problem(device, n=12):
+    """With a repeated row, a query on a training row and a zero weight."""
+    x, y, weights, query = problem(n, 2, outputs=2, queries=3, device=device)
+    x[1], query[0], weights[2] = x[0], x[3], 0
+    return x, y, weights, query
+
+
+def as_function(head, x, y, weights, query):
+    """The head as a function of everything, with weights varied by a factor so that none turns negative."""
+    names, values = zip(*head.named_parameters())
+
+    def function(x, y, query, factors, *values):
+        return functional_call(
+            head, dict(zip(names, (value * 1 for value in values))), (x, y, query, weights * factors)
+        )
+
+    inputs = (x, y, query, torch.ones_like(weights), *values)
+    return function, [value.detach().to(x).requires_grad_() for value in inputs]
+
+
+def skip_unless_runnable(solver, device):
+    if getattr(solver, "backend", None) == "fused" and device.type != "cpu":
+        pytest.skip("the fused backend runs on the CPU")
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+def test_gradcheck(solver, intercept, device):
+    skip_unless_runnable(solver, device)
+    head = cs.RidgeHead(1.5 * RBF([0.8, 1.3]), 0.02, solver, intercept, learn_penalty=True)
+    function, inputs = as_function(head, *hard_problem(device))
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("solver", [None, ConjugateGradient(**TIGHT), Nystrom(4)], ids=repr)
+@pytest.mark.parametrize(
+    "make_kernel",
+    [
+        lambda: Matern(0.5),
+        lambda: Matern(1.5) + 0.3 * Linear(),
+        lambda: RationalQuadratic() * Polynomial(2),
+        lambda: Warped(Matern(2.5), nn.Sequential(nn.Linear(2, 3), nn.Tanh())),
+    ],
+)
+def test_gradcheck_for_other_kernels(make_kernel, solver, device):
+    torch.manual_seed(0)
+    head = cs.RidgeHead(make_kernel(), 0.02, solver, learn_penalty=True)
+    x, y, weights, query = problem(12, 2, queries=3, device=device)
+    function, inputs = as_function(head, x, y, weights, query)
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "solver", [None, ConjugateGradient(**TIGHT), Nystrom(5, "uniform"), RandomFeatures(8)], ids=repr
+)
+def test_a_zero_weight_has_its_one_sided_derivative(solver, device):
+    x, y, weights, query = hard_problem(device)
+    if isinstance(solver, Nystrom):
+        solver = Nystrom(centers=x[4:9])  # a row of weight 0 cannot be drawn, and one of weight 1e-7 can
+    head, step = cs.RidgeHead(Matern(0.5), 0.02, solver), torch.eye(12, device=device)[2] * 1e-7
+    (found,) = torch.autograd.grad(head(x, y, query, weights.requires_grad_()).sum(), weights)
+    expected = (head(x, y, query, weights + step) - head(x, y, query, weights)).sum() / 1e-7
+    assert relative_error(found[2], expected) < 1e-3
+
+
+def test_batches_have_first_and_second_derivatives(device):
+    x, y, weights, query = hard_problem(device)
+    head = cs.RidgeHead(RBF(), 0.02, learn_penalty=True)
+    function, inputs = as_function(head, x.view(2, 6, 2), y.view(2, 6, 2), weights.view(2, 6), query)
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_second_derivatives_of_an_iterative_solve_are_refused():
+    x, y, _, query = problem(20)
+    found = cs.RidgeHead(RBF(), solver=ConjugateGradient())(x.requires_grad_(), y, query)
+    with pytest.raises(RuntimeError, match="Cholesky"):
+        torch.autograd.grad(found.sum(), x, create_graph=True)
+
+
+def test_a_tensor_penalty_and_given_centres_get_gradients():
+    x, y, _, query = problem(20)
+
+    def function(penalty, centers):
+        return cs.RidgeHead(RBF(), penalty, Nystrom(centers=centers))(x, y, query)
+
+    inputs = x.new_tensor(0.1).requires_grad_(), (x[:4] + 0.1).requires_grad_()
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    assert "given_penalty" in dict(cs.RidgeHead(RBF(), nn.Parameter(inputs[0])).named_parameters())
+
+
+@pytest.mark.parametrize("solver", [ConjugateGradient(), Nystrom(10, method="cg")], ids=repr)
+@pytest.mark.parametrize("scale", [0.0, 1e-20, 1e20, torch.inf])
+def test_gradients_follow_the_scale_of_the_loss(solver, scale):
+    x, y, _, query = problem(60)
+    found = cs.RidgeHead(RBF(), solver=solver)(x.requires_grad_(), y, query).sum()
+    unit, scaled = (torch.autograd.grad(found * factor, x, retain_graph=True)[0] for factor in (1, scale))
+    if scale == torch.inf:
+        assert not scaled.isfinite().any()
+    else:
+        assert (scaled - unit * scale).norm() <= 1e-3 * scale * unit.norm()
+
+
+def by_dense_autograd(x, y, query, weights, penalty, log_lengthscale):
+    def kernel(a, b):
+        return (-((a[:, None] - b) / log_lengthscale.exp()).square().sum(2) / 2).exp()
+
+    n, ones = len(x), torch.ones_like(x[:, :1])
+    top = torch.cat([weights[:, None] * kernel(x, x) + n * penalty * torch.diag(ones[:, 0]), weights[:, None]], 1)
+    system = torch.cat([top, nn.functional.pad(ones.T, (0, 1))])
+    solution = torch.linalg.solve(system, nn.functional.pad(weights * y, (0, 1)))
+    return kernel(query, x) @ solution[:-1] + solution[-1]
+
+
+@pytest.mark.parametrize("penalty", [1e-2, 1e-4, 1e-6])
+@pytest.mark.parametrize("solver", [ConjugateGradient(), ConjugateGradient(max_rank=50)], ids=repr)
+def test_float32_gradients_are_accurate_at_the_default_tolerance(solver, penalty, device):
+    x, y, weights, query = problem(900, 4, queries=200, dtype=torch.float32, device=device)
+    weights[:50] = 0
+    head = cs.RidgeHead(RBF(2.0), solver=solver).to(device)
+    inputs = [part.requires_grad_() for part in (x, y, query, weights, x.new_tensor(penalty))]
+    wide = [part.detach().double().requires_grad_() for part in (*inputs, head.kernel.log_lengthscale)]
+    found = torch.autograd.grad(head(*inputs).square().sum(), [*inputs, head.kernel.log_lengthscale])
+    expected = torch.autograd.grad(by_dense_autograd(*wide).square().sum(), wide)
+    assert max(map(relative_error, found, expected)) < 5e-3
