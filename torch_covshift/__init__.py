@@ -1,6 +1,6 @@
 """Kernel ridge regression under covariate shift."""
 
-from . import features, kernels, ratios, solvers, theory
+from . import features, kernels, ratios, selection, solvers, theory
 from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .intervals import conformal_radius
@@ -8,6 +8,7 @@ from .head import RidgeHead
 from .loss import TruncatedLoss
 from .operators import kernel_operator
 from .ratios import truncate
+from .regressor import ShiftRegressor
 from .ridge import KernelRidge, RidgePath, ridge_path
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "OverlapWarning",
     "RidgeHead",
     "RidgePath",
+    "ShiftRegressor",
     "StateError",
     "TruncatedLoss",
     "conformal_radius",
@@ -29,6 +31,7 @@ __all__ = [
     "kernels",
     "ratios",
     "ridge_path",
+    "selection",
     "solvers",
     "theory",
     "truncate",

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-X = {}
-
 
 def quantile_knots(x: Tensor, pieces: int) -> Tensor:
     """(d, pieces + 1): the values that cut each feature of x into pieces with equally many rows."""
@@ -21,12 +19,10 @@ class Rescale(nn.Module):
 
     def __init__(self, x: Tensor, gain: float = 1.0) -> None:
         super().__init__()
-        self.gain, self.log_variances = gain, _parameter(x.shape[1], like=x)
+        self.gain, self.log_gains = gain, _parameter(x.shape[1], like=x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * (
-            self.gain * (self.log_variances * (X.get("ml", 0.5) if getattr(self, "m", 0) else X.get("ll", 0.5))).exp()
-        )
+        return x * (self.gain * self.log_gains.exp())
 
 
 class Metric(nn.Module):
@@ -35,11 +31,10 @@ class Metric(nn.Module):
     def __init__(self, x: Tensor, lengthscale: float = 1.0) -> None:
         super().__init__()
         self.rescale, self.mixing = Rescale(x, 1 / lengthscale), _parameter(x.shape[1], x.shape[1], like=x)
-        self.rescale.m = 1
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.rescale(x)
-        return scaled + scaled @ (self.mixing * (X.get("m", 0.4) / len(self.mixing) ** 0.5))
+        return scaled + scaled @ (self.mixing * (0.4 / len(self.mixing) ** 0.5))
 
 
 class MonotoneWarp(nn.Module):
@@ -53,12 +48,8 @@ class MonotoneWarp(nn.Module):
         self.bends = _parameter(x.shape[1], pieces, like=x)
 
     def forward(self, x: Tensor) -> Tensor:
-        log_slopes = X.get("w", 0.25) * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
+        log_slopes = 0.25 * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
         slopes = (log_slopes - log_slopes.mean(1, keepdim=True)).exp()
-        if X.get("norm"):
-            hs = torch.nn.functional.pad((slopes * self.knots.diff()).cumsum(1), (1, 0))
-            mid = lambda k: ((k[:, 1:] + k[:, :-1]) / 2).var(1, keepdim=True) + 1e-9
-            slopes = slopes * (mid(self.knots) / mid(hs)).sqrt()
         rises = slopes * self.knots.diff()
         offsets = rises.cumsum(1) - slopes * self.knots[:, 1:]
         columns = x.flatten(0, -2).T.contiguous()

@@ -13,7 +13,6 @@ from ..inputs import Data, as_features, as_labels, positive_integer
 from ..kernels.base import as_kernel, check_kernel, is_plain
 from ..kernels.pairs import Block, Pairs, diagonal, distance_factors
 from ..kernels.stationary import Profile, Radial
-from ..kernels.transforms import X
 from ..runtime.precision import full_precision
 from ..state import frozen_copy
 from .scaling import label_link, standardise
@@ -21,8 +20,9 @@ from .scaling import label_link, standardise
 _BLOCK_ROWS = 340  # three such blocks learn as well as one of 1,000 rows, at a third of the cost
 _STEP_ROWS = 3 * _BLOCK_ROWS
 _MOST_ROWS = 50_000
-_PRIOR_WIDTH = 1.5  # the standard deviation of every parameter around its start
+_PRIOR_WIDTH = 1.25  # the standard deviation of every parameter around its start
 _LEARNING_RATE = 0.2
+_WEAK_GRADIENT = 2.0  # nats per unit: parameters with less evidence than this move slowly, which curbs overfitting
 _LEAST_NOISE = 1e-4  # of the labels' variance
 
 
@@ -35,7 +35,7 @@ class NoiseModel:
     slopes: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (((x - self.centre) * self.gain).clamp(-3, 3) @ self.slopes).clamp(-5, 5).exp()
+        return (((x - self.centre) * self.gain).clamp(-3, 3) @ self.slopes).clamp(-4, 4).exp()
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,18 @@ def learn_kernel(
     random, count = np.random.default_rng(seed), len(x)
     kept = torch.from_numpy(random.permutation(count)[:_MOST_ROWS]).to(x.device)
     x, y = x[kept].double(), y.reshape(count, -1)[kept]
+    x, y = _without_copies(x, y)
     process = _Process(copy.deepcopy(as_kernel(kernel)).to(x.device).eval(), x, uneven_noise)
     _descend(process, x, label_link(y)(y), positive_integer(steps, "steps"), random)
     with torch.no_grad():
         penalty = float(process.noise_level() / process.amplitude()) / count
         return LearnedKernel(frozen_copy(process.kernel, x.device), penalty, process.noise())
+
+
+def _without_copies(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows repeated with their labels would pass for proof that there is no noise."""
+    rows = torch.cat([x, y], 1).unique(dim=0)
+    return rows[:, : x.shape[1]], rows[:, x.shape[1] :]
 
 
 class _Process(nn.Module):
@@ -92,9 +99,7 @@ class _Process(nn.Module):
         return 0.1 * (1.5 * self.log_noise).exp() + _LEAST_NOISE
 
     def noise(self) -> NoiseModel:
-        return NoiseModel(
-            self.scaling.centre, self.scaling.gain, self.slopes * (X.get("h", 0.6) / len(self.slopes) ** 0.5)
-        )
+        return NoiseModel(self.scaling.centre, self.scaling.gain, self.slopes * (1.2 / len(self.slopes) ** 0.5))
 
     def surrogate(self, x: Tensor, y: Tensor) -> Tensor:
         """A number with the gradient of the negative log likelihood, which is <C^-1 - a a', dC> / 2 for a = C^-1 y."""
@@ -135,7 +140,7 @@ def _descend(process: _Process, x: Tensor, y: Tensor, steps: int, random: np.ran
             gradient = gradient + prior * (parameter.detach() - start)
             mean.lerp_(gradient, 0.3)
             square.lerp_(gradient.square(), 0.1)
-            parameter.detach().addcdiv_(mean, square.sqrt() + X.get("eps", 0.1), value=-rate)
+            parameter.detach().addcdiv_(mean, square.sqrt() + _WEAK_GRADIENT, value=-rate)
 
 
 @torch.no_grad()
@@ -148,10 +153,6 @@ def _blocks(kernel: nn.Module, x: Tensor, random: np.random.Generator) -> tuple[
     pool = x[rows]
     likeness = Pairs(pool, pool[:2]).evaluate(kernel)
     side = likeness[:, 0] - likeness[:, 1]
-    if X.get("proj"):
-        side = pool @ torch.from_numpy(random.normal(size=x.shape[1]))
-    if X.get("rand"):
-        side = side * 0
     if len(rows) > _STEP_ROWS:
         nearest = _order(diagonal(kernel, pool) - 2 * likeness[:, 0])[:_STEP_ROWS]
         rows, side = rows[nearest], side[nearest]

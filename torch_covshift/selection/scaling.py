@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.transforms import X, quantile_knots
+from ..kernels.transforms import quantile_knots
 
 
 def _spread(values: Tensor) -> Tensor:
@@ -42,18 +42,17 @@ def standardise(x: Tensor, limits: tuple[Tensor, Tensor] | None = None) -> Scali
 
 
 def plausible_range(x: Tensor, x_target: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Limits for each feature that pass the bulk of both samples and long tails, but stop wild values."""
+    """Limits for each feature that pass the bulk of both samples but stop wild values."""
     source = quantile_knots(x, 100)
     target = source if x_target is None else quantile_knots(x_target, 100)
     return -_upper_limit(-source.flip(1), -target.flip(1)), _upper_limit(source, target)
 
 
 def _upper_limit(source: Tensor, target: Tensor) -> Tensor:
-    """From (d, 101) percentiles. The longer the source's own tail, the further beyond it a value is believed."""
+    """From (d, 101) percentiles: the largest source value unless that is wild, or a margin past either bulk."""
     bulk = source[:, 99] - source[:, 1]
     largest = source[:, 100].minimum(source[:, 99] + 10 * bulk.where(bulk > 0, torch.inf))
-    tail = largest + X.get("tail", 1) * (largest - source[:, 90])
-    return tail.maximum(source[:, 99].maximum(target[:, 99]) + bulk / 4)
+    return largest.maximum(source[:, 99].maximum(target[:, 99]) + bulk / 4)
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,11 @@ class Link:
         return (values.clamp_min(0).square() if self.root else values) * self.unit + self.origin
 
 
-def label_link(y: Tensor, root: bool = False, centred: bool = True) -> Link:
-    """The link for labels (n, k). Unless ``centred`` it only divides, so that 0 stays 0."""
+def label_link(y: Tensor, root: bool = False) -> Link:
+    """The link for labels (n, k)."""
     unit, zeros = _spread(y), torch.zeros_like(y[0])
-    if not centred:
-        return Link(False, zeros, unit.hypot(y.mean(0)), zeros, zeros + 1)
-    plain = Link(False, y.mean(0), unit, zeros, zeros + 1)
     if not root:
-        return plain
+        return Link(False, y.mean(0), unit, zeros, zeros + 1)
     origin = y.amin(0) - unit / 10
     roots = Link(True, origin, unit, zeros, zeros + 1)(y)
     spread = _spread(roots)

@@ -1,0 +1,93 @@
+"""Doubly robust kernel ridge regression (after Lee and Ma, arXiv:2511.11003)."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..inputs import Columns, Data, as_features, as_labels, column_names, like_input
+from ..operators import kernel_operator
+from ..ridge import KernelRidge, RidgePath, ridge_path
+from ..runtime.precision import full_precision
+from ..solvers import Cholesky, ConjugateGradient
+from ..state import Model, frozen_copy
+from .validation import as_penalties, labelled_rows, make_splits, target_rows, usable_weights
+
+MOST_DENSE_TARGET_ROWS = 4000
+
+
+@dataclass(frozen=True)
+class DoublyRobustFit:
+    kernel: nn.Module
+    x: Tensor  # (n, d)
+    pulls: Tensor  # (n, k): w r / n
+    path: RidgePath  # on the target rows, of the pilot's k outputs and then the k of kernel(., x) @ pulls
+    label_shape: tuple[int, ...]
+    columns: Columns
+
+
+class DoublyRobustPath(Model[DoublyRobustFit]):
+    """The fits of `doubly_robust_path`. Predictions have a leading dimension over the penalties."""
+
+    @property
+    def penalties(self) -> tuple[float, ...]:
+        return self.state.path.penalties
+
+    @full_precision()
+    def forward(self, x: Data) -> Tensor:
+        state = self.state
+        given = as_features(x, columns=state.columns, width=state.x.shape[1])
+        rows = given.to(state.x)
+        pilot, explained = state.path(rows).chunk(2, -1)
+        correction = kernel_operator(state.kernel, rows, state.x) @ state.pulls - explained
+        values = pilot + correction / rows.new_tensor(self.penalties)[:, None, None]
+        return (values if state.label_shape else values[..., 0]).to(given.dtype)
+
+    @torch.no_grad()
+    def predict(self, x: Data) -> Any:
+        return like_input(self(x), x)
+
+
+@torch.no_grad()
+def doubly_robust_path(
+    kernel: nn.Module,
+    x: Data,
+    y: Data,
+    x_target: Data,
+    penalties: Iterable[float],
+    weights: Data,
+    *,
+    pilot: KernelRidge,
+    folds: int = 5,
+    intercept: bool = True,
+    seed: int = 0,
+) -> DoublyRobustPath:
+    """Minimise mean (f - f0)^2 over x_target - 2 mean w r f over x + penalty |f|^2, for each penalty.
+
+    f0 is ``pilot``, cross-fitted, and r its held-out residuals. Up to a constant this is the target risk if either
+    the pilot or the ``weights``, q / p at x, are right. ``path(x_new)`` is (len(penalties), q).
+    """
+    rows, labels = labelled_rows(x, y)
+    label_shape, columns = tuple(as_labels(y, rows).shape[1:]), column_names(x)
+    rows, target = rows.double(), target_rows(x_target, rows, columns).double()
+    weights, penalties = usable_weights(weights, rows, "weights"), as_penalties(penalties)
+    kernel, pilot = frozen_copy(kernel, rows.device), copy.deepcopy(pilot)
+    residuals, imputed = torch.empty_like(labels), labels.new_zeros(len(target), labels.shape[1])
+    for kept, held in make_splits(len(rows), min(folds, len(rows)), seed, rows.device):
+        pilot.fit(rows[kept], labels[kept])
+        residuals[held] = labels[held] - pilot(rows[held])
+        imputed += pilot(target) / min(folds, len(rows))
+    if intercept:  # the pilot's own intercept is corrected first, which leaves none for the penalised part to carry
+        offset = weights @ residuals / weights.sum()
+        residuals, imputed = residuals - offset, imputed + offset
+    pulls = weights[:, None] * residuals / len(rows)
+    both = torch.cat([imputed, kernel_operator(kernel, target, rows) @ pulls], 1)
+    # The solver's error is divided by the penalty, so the usual tolerance would not do.
+    solver = Cholesky() if len(target) <= MOST_DENSE_TARGET_ROWS else ConjugateGradient(tol=1e-8)
+    model = DoublyRobustPath()
+    path = ridge_path(kernel, target, both, penalties, None, solver, intercept)
+    model.state = DoublyRobustFit(kernel, rows.clone(), pulls, path, label_shape, columns)
+    return model

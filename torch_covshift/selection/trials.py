@@ -1,0 +1,70 @@
+"""One kernel tried at several penalties: its held-out residuals, and the fit on all rows at any of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..ridge import KernelRidge, ridge_path
+from ..solvers import Cholesky, Exact, Nystrom, Solver
+from .doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
+from .validation import Split, held_out_residuals, held_out_rows, make_splits, part_fitter, shuffled
+
+MOST_LEAVE_ONE_OUT_ROWS = 2500
+MOST_EXACT_ROWS = 25_000
+NYSTROM_CENTERS = 3000
+_FOLDS = 5
+_MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost time
+_ENOUGH_HELD_ROWS = 2000
+
+
+def solver_for(count: int, seed: int) -> Solver:
+    return Exact() if count <= MOST_EXACT_ROWS else Nystrom(NYSTROM_CENTERS, seed=seed)
+
+
+@dataclass(frozen=True)
+class Trial:
+    penalties: Sequence[float]
+    residuals: Tensor  # (p, h, k) at `Bench.held`
+    fit: Callable[[int], nn.Module]  # on all rows, at the penalty with this index
+
+
+class Bench:
+    """Holds out the same rows from every trial, so that trials can be compared row by row."""
+
+    def __init__(self, x: Tensor, x_target: Tensor | None, solver: Solver, seed: int, closed_form: bool = True) -> None:
+        self.x, self.x_target, self.solver, self.seed = x, x_target, solver, seed
+        self.splits: list[Split] = []
+        if not (closed_form and len(x) <= MOST_LEAVE_ONE_OUT_ROWS and isinstance(solver, Exact | Cholesky)):
+            splits = make_splits(len(x), min(_FOLDS, len(x)), seed, x.device, _MOST_FOLDED_ROWS)
+            self.splits = splits[: math.ceil(_ENOUGH_HELD_ROWS / len(splits[0][1]))]
+        self.held = held_out_rows(self.splits) if self.splits else slice(None)
+
+    def ridge(self, kernel: nn.Module, y: Tensor, penalties: Sequence[float], weights: Tensor) -> Trial:
+        if not self.splits:
+            path = ridge_path(kernel, self.x, y, penalties, weights, self.solver, leave_one_out=True)
+            return Trial(penalties, path.loo_residuals, path.select)
+
+        def fit(index: int) -> KernelRidge:
+            return KernelRidge(kernel, penalties[index], self.solver).fit(self.x, y, weights, x_target=self.x_target)
+
+        fitter = part_fitter(kernel, self.x, y, penalties, weights, self.solver, True, self.x_target)
+        return Trial(penalties, held_out_residuals(fitter, self.x, y, self.splits), fit)
+
+    def doubly_robust(
+        self, kernel: nn.Module, y: Tensor, penalties: Sequence[float], weights: Tensor, pilot_penalty: float
+    ) -> Trial:
+        target, pilot = self.target_sample(MOST_DENSE_TARGET_ROWS), KernelRidge(kernel, pilot_penalty, self.solver)
+
+        def path(rows: Tensor | slice, tried: Sequence[float] = penalties) -> DoublyRobustPath:
+            x = self.x[rows]
+            return doubly_robust_path(kernel, x, y[rows], target, tried, weights[rows], pilot=pilot, seed=self.seed)
+
+        residuals = held_out_residuals(path, self.x, y, self.splits)
+        return Trial(penalties, residuals, lambda index: path(slice(None), [penalties[index]]))
+
+    def target_sample(self, size: int) -> Tensor:
+        """Up to ``size`` target rows, or source rows if there is no target."""
+        rows = self.x if self.x_target is None else self.x_target
+        return rows[shuffled(len(rows), self.seed, rows.device)[:size]]
