@@ -1,6 +1,6 @@
 """Kernel ridge regression under covariate shift."""
 
-from . import features, kernels, ratios, selection, solvers, theory
+from . import features, kernels, plots, ratios, selection, solvers, theory
 from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .intervals import conformal_radius
@@ -29,6 +29,7 @@ __all__ = [
     "features",
     "kernel_operator",
     "kernels",
+    "plots",
     "ratios",
     "ridge_path",
     "selection",

@@ -49,7 +49,7 @@ def plausible_range(x: Tensor, x_target: Tensor | None) -> tuple[Tensor, Tensor]
 
 
 def _upper_limit(source: Tensor, target: Tensor) -> Tensor:
-    """From (d, 101) percentiles: the largest source value unless that is wild, or a margin past either bulk."""
+    """From (d, 101) percentiles: the largest source value that is not wild, or a margin past either bulk."""
     bulk = source[:, 99] - source[:, 1]
     largest = source[:, 100].minimum(source[:, 99] + 10 * bulk.where(bulk > 0, torch.inf))
     return largest.maximum(source[:, 99].maximum(target[:, 99]) + bulk / 4)
