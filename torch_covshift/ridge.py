@@ -13,7 +13,7 @@ from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
 from .solvers import Exact, Problem, Solution, Solver
-from .state import Model, frozen_copy
+from .state import Model, fingerprint, frozen_copy
 
 _FLOAT32_PREDICTION_ERROR = 1e-4
 
@@ -95,9 +95,12 @@ class KernelModel(Model[RidgeFit]):
                 check_kernel(kernel, x)
             target = None if x_target is None else rows.as_features(x_target, "x_target")
             first = None if start is None else _padded_start(start, rows)
-        rows.team.agree("the settings of the fit", (penalties, self.intercept, type(self.solver), target is None))
         problem = Problem(kernel, rows, penalties, self.intercept, leave_one_out, target, first)
-        solution = (self.solver or Exact()).solve(problem)
+        solver = self.solver or Exact()
+        if rows.team.size > 1:
+            _require_agreement(problem, solver)
+        with rows.team.in_step():
+            solution = solver.solve(problem)
         if rows.dtype == torch.float32 and _survives_float32(solution, rows.examples):
             solution = replace(solution, dtype=torch.float32)
         return RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
@@ -196,6 +199,14 @@ def ridge_path(
     path = RidgePath(kernel, solver, intercept)
     path.state = path._solve(as_rows(x, y, weights, device, Team(group)), penalties, x_target, None, leave_one_out)
     return path
+
+
+def _require_agreement(problem: Problem, solver: Solver) -> None:
+    """Ranks that solved different problems would mix them without a sign, or wait for each other for ever."""
+    options = {name: value for name, value in vars(solver).items() if isinstance(value, str | int | float)}
+    flags = problem.intercept, problem.leave_one_out, problem.target is None, problem.start is None
+    problem.rows.team.agree("the settings of the fit", (problem.penalties, type(solver).__name__, options, flags))
+    problem.rows.team.agree("the kernel or its parameters", fingerprint(problem.kernel))
 
 
 def _padded_start(start: Data, rows: Rows) -> Tensor:

@@ -34,5 +34,8 @@ def truncate(
     team = Team(group)
     with team.together():
         values = as_ratios(ratios)
-    level = chosen_level(sum(team.collect(len(values))), threshold, second_moment)
+    count = sum(team.collect(len(values)))
+    with team.together():
+        level = chosen_level(count, threshold, second_moment)
+    team.agree("the threshold", level)
     return like_input(values.clamp_max(level), ratios)

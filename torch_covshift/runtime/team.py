@@ -1,17 +1,21 @@
 """The ranks that share one fit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..errors import ConvergenceError
 from .threads import split
 
 Value = TypeVar("Value")
+
+_UNUSED_TAG = 0x5EED
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,10 @@ class Team:
     """Collectives over a process group. Without a group each is the identity, so solvers have one code path."""
 
     group: Any = None
+
+    def __post_init__(self) -> None:
+        if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
+            raise TypeError(f"group must be a torch.distributed process group that holds this rank, not {self.group!r}")
 
     @property
     def rank(self) -> int:
@@ -35,7 +43,8 @@ class Team:
     def sum(self, tensor: Tensor) -> Tensor:
         if self.group is not None:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(tensor, group=self.group)
+            with self._in_contact():
+                dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def join(self, share: Tensor, length: int, start: int | None = None) -> Tensor:
@@ -56,7 +65,8 @@ class Team:
         """Every rank's small Python value."""
         values = [value] * self.size
         if self.group is not None:
-            dist.all_gather_object(values, value, group=self.group)
+            with self._in_contact():
+                dist.all_gather_object(values, value, group=self.group)
         return values
 
     def agree(self, what: str, value: object) -> None:
@@ -74,6 +84,36 @@ class Team:
             raise
         if faults := [fault for fault in self.collect("") if fault]:
             raise ValueError("; ".join(faults))
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """For a block with collectives: if this rank alone fails, say for memory, the others must not wait."""
+        try:
+            yield
+        except (ConvergenceError, TypeError, ValueError, Warning):
+            raise  # these follow from values that all ranks share
+        except BaseException:
+            self._leave()
+            raise
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._leave()  # others may be waiting for this rank, and not for the lost one
+            raise RuntimeError(f"rank {self.rank} lost contact with its group, which is now closed: {error}") from error
+
+    def _leave(self) -> None:
+        """Close this rank's connections, so that the others' collectives fail."""
+        if self.size == 1:
+            return
+        if "gloo" in dist.get_backend_config(self.group):
+            # Gloo ignores abort, but closes every connection when a wait times out.
+            for peer in set(range(self.size)) - {self.rank}:
+                with suppress(RuntimeError):
+                    self.group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self.group.abort()
 
 
 ALONE = Team()

@@ -1,0 +1,144 @@
+"""One rank of the distributed tests: ``python ranks.py rank size folder [stop]`` saves the outcome of every job."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import torch_covshift as cs
+from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
+
+ROWS = 900
+CUTS = {1: [0, ROWS], 2: [0, 131, ROWS], 3: [0, 0, 777, ROWS]}  # the first of three ranks has no rows
+
+
+def data(rank=0, size=1):
+    """A rank's rows, labels and weights, and the queries of all."""
+    random = np.random.default_rng(1)
+    x, query = random.random((ROWS, 3)) * 3, random.random((40, 3)) * 3
+    y = np.sin(x @ random.normal(size=(3, 2))) + 5 + 0.1 * random.normal(size=(ROWS, 2))
+    weights, own = np.exp(x[:, 0] - 1.5) * (np.arange(ROWS) > 140), slice(*CUTS[size][rank : rank + 2])
+    return tuple(map(torch.from_numpy, (x[own], y[own], weights[own], query)))
+
+
+def fit(kernel, solver=None, intercept=True, dtype=torch.float64, width=3):
+    def job(x, y, weights, query, group):
+        model = cs.KernelRidge(kernel, 1e-4, solver, intercept).fit(x[:, :width].to(dtype), y, weights, group=group)
+        return model(query[:, :width])
+
+    return job
+
+
+def path(solver, leave_one_out):
+    def job(x, y, weights, query, group):
+        fits = cs.ridge_path(RBF(), x, y, [1e-4, 1e-2], weights, solver, leave_one_out=leave_one_out, group=group)
+        return fits.loo_residuals if leave_one_out else fits(query)
+
+    return job
+
+
+def stream(x, y, weights, query, group):
+    batches = zip(x.split(100), y.split(100), weights.split(100))
+    return cs.KernelRidge(RBF(), 1e-4, Nystrom(60)).fit(batches, group=group)(query)
+
+
+def targeted(x, y, weights, query, group):
+    return cs.KernelRidge(RBF(), 1e-4, Nystrom(300)).fit(x, y, weights, x_target=x[:9] + 0.1, group=group)(query)
+
+
+def warm_start(x, y, weights, query, group):
+    model = cs.KernelRidge(RBF(), 1e-4, ConjugateGradient()).fit(x, y, weights, group=group)
+    assert model.fit(x, y, weights, start=model.coefficients, group=group).solution.iterations == 0
+    return model(query)
+
+
+def constrained(x, y, weights, query, group):
+    return cs.ConstrainedRegression(RBF(), 2.0).fit(x, y, weights, group=group)(query)
+
+
+JOBS = {
+    "default": fit(RBF()),
+    "cholesky": fit(RBF(), Cholesky(), intercept=False),
+    "cg": fit(RBF(), ConjugateGradient()),
+    "cg float32": fit(Matern(1.5), ConjugateGradient(), dtype=torch.float32),
+    "cg tiled": fit(RBF() * Polynomial(1) + Linear(), ConjugateGradient(backend="tiled"), intercept=False),
+    "cg float64": fit(RBF(), ConjugateGradient(tol=1e-9, max_rank=60)),
+    "nystrom": fit(RBF(), Nystrom(60)),
+    "nystrom cg": fit(RBF(), Nystrom(60, "uniform", method="cg")),
+    "features": fit(RBF(), RandomFeatures(101)),
+    "features cg": fit(Matern(2.5), RandomFeatures(100, method="cg"), dtype=torch.float32),
+    "polynomial": fit(Polynomial(2)),
+    "sobolev": fit(Sobolev(), width=1),
+    "path": path(ConjugateGradient(), False),
+    "leave one out": path(Nystrom(60), True),
+    "stream": stream,
+    "targeted": targeted,
+    "warm start": warm_start,
+    "constrained": constrained,
+    "truncation": lambda x, y, weights, query, group: cs.truncate(weights.new_full((len(x),), 1e9), group=group),
+}
+
+
+FAULTS = {  # what the last rank alone changes in a call, and the words that every rank's error must hold
+    "nan": (lambda x: {"x": x * torch.nan}, "x has NaN"),
+    "length": (lambda x: {"x": x[1:]}, "lengths must match"),
+    "negative": (lambda x: {"weights": -x[:, 0]}, "weights is negative"),
+    "type": (lambda x: {"x": None}, "must hold numbers"),
+    "width": (lambda x: {"x": x[:, :2]}, "disagree on the columns"),
+    "penalty": (lambda x: {"penalty": 0.5}, "disagree on the settings"),
+    "tolerance": (lambda x: {"solver": ConjugateGradient(tol=1e-2)}, "disagree on the settings"),
+    "start": (lambda x: {"start": x[:, :2]}, "disagree on the settings"),
+    "kernel": (lambda x: {"kernel": RBF(2.0)}, "disagree on the kernel"),
+    "lengthscales": (lambda x: {"kernel": RBF([1.0, 2.0])}, "lengthscale has 2 values"),
+}
+
+
+def attempt(group, x, y, weights, kernel=None, penalty=1e-3, solver=None, **options):
+    model = cs.KernelRidge(kernel or RBF(), penalty, solver or ConjugateGradient())
+    try:
+        model.fit(x, y, weights, group=group, **options)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return str(error)
+    return "no error"
+
+
+class Failing(RBF):
+    """Stops its rank in the middle of a solve."""
+
+    def __init__(self, stop):
+        super().__init__()
+        self.stop, self._calls = stop, 0
+
+    def forward(self, x, z):
+        self._calls += 1
+        if self._calls == 25 and dist.get_rank() == dist.get_world_size() - 1:
+            os._exit(1) if self.stop == "exit" else torch.empty(-1)
+        return torch.cdist(x, z).square().neg().exp()
+
+
+def main(rank, size, folder, stop=None):
+    store = dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
+    group, (x, y, weights, query) = dist.group.WORLD, data(rank, size)
+    if stop:
+        outcomes = attempt(group, x, y, weights, Failing(stop))
+    else:
+        arguments = {"x": x, "y": y, "weights": weights}
+        outcomes = {
+            name: attempt(group, **arguments | (change(x) if rank == size - 1 else {}))
+            for name, (change, _) in FAULTS.items()
+        }
+        outcomes |= {name: job(x, y, weights, query, group) for name, job in JOBS.items()}
+    torch.save(outcomes, folder / f"{rank}.pt")
+    print("done", flush=True)
+    sys.stdin.read()  # a rank that left would wake the others, and hide that they were hanging
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), *sys.argv[4:])
