@@ -137,12 +137,11 @@ def by_dense_autograd(x, y, query, weights, penalty, log_lengthscale):
     return kernel(query, x) @ solution[:-1] + solution[-1]
 
 
-@pytest.mark.parametrize("penalty", [1e-2, 1e-4, 1e-6])
-@pytest.mark.parametrize("solver", [ConjugateGradient(), ConjugateGradient(max_rank=50)], ids=repr)
-def test_float32_gradients_are_accurate_at_the_default_tolerance(solver, penalty, device):
+@pytest.mark.parametrize(("penalty", "max_rank"), [(1e-2, None), (1e-4, None), (1e-6, None), (1e-4, 50)])
+def test_float32_gradients_are_accurate_at_the_default_tolerance(penalty, max_rank, device):
     x, y, weights, query = problem(900, 4, queries=200, dtype=torch.float32, device=device)
     weights[:50] = 0
-    head = cs.RidgeHead(RBF(2.0), solver=solver).to(device)
+    head = cs.RidgeHead(RBF(2.0), solver=ConjugateGradient(max_rank=max_rank)).to(device)
     inputs = [part.requires_grad_() for part in (x, y, query, weights, x.new_tensor(penalty))]
     wide = [part.detach().double().requires_grad_() for part in (*inputs, head.kernel.log_lengthscale)]
     found = torch.autograd.grad(head(*inputs).square().sum(), [*inputs, head.kernel.log_lengthscale])

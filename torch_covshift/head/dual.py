@@ -64,7 +64,7 @@ class _System(DualSystem):
         coefficients = self.coefficients(self.options.iterate(self).solution)
         errors = labels - self.values
         bias = self._weights.T @ errors * (self.problem.intercept / self._weights.sum())
-        # e = shift a / w is the better formula for heavy rows, and y - K a - b for light ones: one Jacobi step mixes them.
+        # shift a / w is best for heavy rows, and y - K a - b for light ones: a Jacobi step mixes them.
         mixed = (errors - bias + self._diagonal * coefficients) / (self._weights * self._diagonal + self._shift)
         return torch.cat([coefficients, bias]), self._shift * mixed
 

@@ -46,7 +46,7 @@ class RidgeHead(nn.Module):
     def forward(
         self, x: Data, y: Data, x_query: Data, weights: Data = None, penalty: float | Tensor | None = None
     ) -> Tensor:
-        """x (..., n, d), y (..., n) or (..., n, k), x_query (..., q, d) and weights (..., n) to (..., q) or (..., q, k).
+        """x (..., n, d), y (..., n[, k]), x_query (..., q, d) and weights (..., n) to predictions (..., q[, k]).
 
         Leading dimensions number independent tasks, which may share queries (q, d). ``penalty`` replaces the layer's
         own for this call, and may hold one value per task.
