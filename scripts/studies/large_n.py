@@ -31,7 +31,7 @@ def trial(draw, count):
     penalty = theory.bounded_penalty(count, SHIFT.bound, smoothness=1, noise_variance=NOISE_VARIANCE)
     solvers = {
         "Nyström": cs.solvers.Nystrom(math.ceil(2 * count ** (1 / 3)), seed=draw.seed),
-        "random features": cs.solvers.RandomFeatures(math.ceil(count**0.5 / 2), seed=draw.seed),
+        "random features": cs.solvers.RandomFeatures(math.ceil(count**0.5), seed=draw.seed),
     }
     models = {"exact": exact_fit(x, y, penalty)}
     for name, solver in solvers.items():
@@ -40,7 +40,7 @@ def trial(draw, count):
 
 
 def run(lab, exponents):
-    sweep = lab.sweep("large_n", "n", [lab.rows(count) for count in COUNTS], 12, trial)
+    sweep = lab.sweep("large_n", "n", [lab.rows(count) for count in COUNTS], 16, trial)
     figure, (errors, ratios) = panels("Errors", "Against the exact fit on the same rows")
     relative = Sweep("n", sweep.values, {name: found / sweep.results["exact"] for name, found in sweep.results.items()})
     for name, marker in zip(sweep.results, "ox^"):

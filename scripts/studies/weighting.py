@@ -85,7 +85,7 @@ def run(lab, exponents):
     counts, fixed = [lab.rows(count) for count in COUNTS], lab.rows(FIXED_COUNT)
     spread = lab.sweep("spread", "pair", range(len(PAIRS)), 1000, partial(spread_trial, count=lab.rows(SPREAD_COUNT)))
     in_n = lab.sweep("weighted_n", "n", counts, 12, partial(rate_trial, second_moment=FIXED_MOMENT))
-    in_v = lab.sweep("weighted_v", "V²", MOMENTS, 12, lambda draw, moment: rate_trial(draw, fixed, moment))
+    in_v = lab.sweep("weighted_v", "V²", MOMENTS, 32, lambda draw, moment: rate_trial(draw, fixed, moment))
     settings = f"V² = {FIXED_MOMENT}", f"n = {fixed:,}"
     figure, axes = panels(*(f"{case}, at {setting}" for case, setting in product(CASES, settings)), rows=2)
     for panel, (case, (sweep, sign)) in zip(axes, product(CASES, [(in_n, -1), (in_v, 1)])):
