@@ -14,11 +14,12 @@ from ..entries import Entries, KernelEntries, RadialEntries
 from ..occupancy import column_slices
 from ..tiled import TiledOperator
 from .pairs import Layout
-from .toolchain import missing_part, sum_over_columns
+from .toolchain import finds_cuda, missing_part, sum_over_columns
 
 _OUTPUT_COUNTS = (1, 4, 16, 32)  # each is compiled apart, so others are padded; more would not fit in registers
 _BLOCK = 192  # the threads that KeOps starts together, and the columns that they load at once
 _CPU_SLOWDOWN = 10  # KeOps does not vectorise on the CPU
+_TOOLKIT_REMEDY = "install the CUDA toolkit, set CUDA_PATH to it, and put its lib64 on LD_LIBRARY_PATH"
 
 
 class KeopsOperator(TiledOperator):
@@ -31,11 +32,13 @@ class KeopsOperator(TiledOperator):
         if missing := missing_part(device):
             return missing
         rows = torch.eye(3, dtype=torch.float64, device=device)
+        remedy = f" ({_TOOLKIT_REMEDY})" if device.type == "cuda" else ""
         try:
+            if device.type == "cuda" and not finds_cuda():
+                return f"it finds no CUDA libraries{remedy}"
             KeopsOperator(RadialEntries(rows, rows, torch.float32, RBF.profile)).multiply(rows[:, :1])
         except RuntimeError as error:
-            toolkit = " (it needs the CUDA toolkit, with CUDA_PATH set and libnvrtc.so on the linker's path)"
-            return f"{error}{toolkit if device.type == 'cuda' else ''}"
+            return f"{error}{remedy}"
         return None
 
     @staticmethod

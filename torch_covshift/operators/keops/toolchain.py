@@ -53,6 +53,14 @@ def sum_over_columns(terms: Any, device: torch.device) -> Tensor:
     return sums
 
 
+def finds_cuda() -> bool:
+    """Whether KeOps found the CUDA libraries. Without them it settles for the CPU, and says so only in print."""
+    lazy_tensor()
+    from pykeops.config import gpu_available
+
+    return gpu_available
+
+
 def missing_part(device: torch.device) -> str | None:
     """What KeOps lacks to compile for the device, if that can be told without trying, and how to get it."""
     if device.type not in ("cpu", "cuda"):
@@ -72,7 +80,7 @@ def _building() -> Iterator[None]:
     with _file_lock(), redirect_stdout(io.StringIO()) as log:
         try:
             yield
-        except (ImportError, OSError, TypeError, ValueError) as error:
+        except Exception as error:  # a failed build surfaces as whatever trips over its missing output
             complaints = [line.strip() for line in log.getvalue().splitlines() if "error:" in line or "cannot" in line]
             raise RuntimeError(f"KeOps could not compile: {complaints[0] if complaints else error}") from error
 

@@ -15,7 +15,7 @@ from ..entries import RadialEntries
 
 _UNITS_IN_RADIUS = 2048
 _TWO_PIECE_RADIUS = 3.0  # two pieces place a row within about 4e-8 of the radius
-_THREE_PIECE_RADIUS = 32.0  # three leave about 1e-10 of its square in a squared distance
+_THREE_PIECE_RADIUS = 16.0  # three leave about 1e-10 of its square in a squared distance
 
 
 class Side(NamedTuple):

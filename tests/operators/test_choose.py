@@ -1,0 +1,116 @@
+"""Which backend "auto" takes. The CUDA rules are checked on CPU rows, with the answer of KeOps's own check given."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests import reference
+from tests.reference import array, relative_error
+from tests.simulated_cuda import CUDA, simulated_cuda
+from torch_covshift import kernel_operator
+from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic, Sobolev
+from torch_covshift.operators import choose
+from torch_covshift.operators.entries import RadialEntries
+
+
+def entries(rows, width, profile=RBF.profile):
+    a = torch.zeros(rows, width, dtype=torch.float64)
+    return RadialEntries(a, a, torch.float32, profile)
+
+
+@pytest.fixture
+def keops_fault(monkeypatch):
+    choose._keops_works.cache_clear()
+    yield lambda fault: monkeypatch.setattr(choose, "backend_fault", lambda backend, device: fault)
+    choose._keops_works.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "nu", "expected"),
+    [
+        (4095, 3, 1.5, "tiled"),
+        (4096, 3, 1.5, "keops"),
+        (4096, 48, 1.5, "keops"),
+        (4096, 49, 1.5, "tiled"),
+        (4096, 96, 0.5, "keops"),
+        (4096, 97, 0.5, "tiled"),
+    ],
+)
+def test_cuda_takes_keops_for_large_narrow_products(rows, width, nu, expected, keops_fault):
+    keops_fault(None)
+    assert choose.automatic_backend(entries(rows, width, Matern(nu).profile), CUDA) == expected
+
+
+def test_cuda_takes_tiles_with_one_warning_where_keops_cannot_compile(keops_fault):
+    keops_fault("there is no C++ compiler")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [choose.automatic_backend(entries(5000, 3), CUDA) for _ in range(3)] == ["tiled"] * 3
+    assert len(caught) == 1 and "there is no C++ compiler. Using tiles" in str(caught[0].message)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="KeOps may well find CUDA here")
+def test_keops_without_the_cuda_toolkit():
+    choose._keops_works.cache_clear()
+    with simulated_cuda():
+        x = torch.zeros(4096, 3, device=CUDA)
+        with pytest.warns(RuntimeWarning, match="finds no CUDA libraries .install the CUDA toolkit"):
+            assert kernel_operator(RBF(), x).backend == "tiled"
+        with pytest.raises(ValueError, match="'keops' cannot run on cuda:0: it finds no CUDA libraries"):
+            kernel_operator(RBF(), x, backend="keops")
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_either_side_of_the_switch_from_tiles(short, normal, device):
+    pairs, fast = (
+        (choose._FEWEST_KEOPS_PAIRS, "keops") if device.type == "cuda" else (choose._FEWEST_FUSED_PAIRS, "fused")
+    )
+    x, z = normal(pairs // 512 - short, 3, dtype=torch.float32), normal(512, 3, seed=1, dtype=torch.float32)
+    operator, v = kernel_operator(RBF(), x, z), normal(512, seed=2)
+    assert operator.backend == ("tiled" if short else fast)
+    assert relative_error(operator @ v, reference.rbf()(x, z) @ array(v)) < 2e-6
+
+
+def test_each_term_of_a_sum_keeps_its_fast_path():
+    kernel = 2 * RBF() + Linear() + Sobolev() + RationalQuadratic()
+    assert kernel_operator(kernel, torch.zeros(2000, 1)).backend == "fused+linear+sorted+tiled"
+
+
+def test_the_sorted_product_handles_ties_and_gradients(normal):
+    x, z, v = normal(30, 1).abs(), normal(20, 1, seed=1).abs(), normal(20, seed=2)
+    x[:3], z[5] = z[:3], z[6]
+    operator = kernel_operator(Sobolev(), x.requires_grad_(), z)
+    assert operator.backend == "sorted" and relative_error(operator @ v, reference.sobolev(x, z) @ array(v)) < 1e-14
+    found, expected = (torch.autograd.grad((matrix @ v).sum(), x)[0] for matrix in (operator, x.minimum(z.T)))
+    assert relative_error(found, expected) < 1e-14
+
+
+@torch.no_grad()
+def test_a_costly_matrix_is_stored_only_if_it_is_reused_and_fits(normal, monkeypatch):
+    x, v = normal(300, 200), normal(300, 1, seed=1)
+    operator = kernel_operator(Matern(0.5, 14.0), x, backend="tiled")
+    stored = choose.for_repeated_use(operator, outputs=1, products=20)
+    assert stored.backend == "stored"
+    assert relative_error(stored.multiply(v), reference.matern(0.5, 14)(x, x) @ array(v)) < 1e-12
+    assert choose.for_repeated_use(operator, outputs=1, products=1) is operator
+    monkeypatch.setattr(choose, "free_bytes", lambda device: 300 * 300 * 8)
+    assert choose.for_repeated_use(operator, outputs=1, products=20) is operator
+
+
+def test_unknown_and_misplaced_backends_are_refused():
+    with pytest.raises(ValueError, match="backend"):
+        kernel_operator(RBF(), torch.zeros(3, 2), backend="cuda")
+    assert choose.backend_fault("fused", CUDA) == "it runs only on the CPU"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_workers_multiply_after_the_parent_has(backend, operator, normal, device):
+    if device.type == "cuda":
+        pytest.skip("CUDA itself does not survive a fork")
+    x, v = normal(600, 3, dtype=torch.float32), normal(600, seed=1, dtype=torch.float32)
+    multiply = torch.no_grad()(lambda _: operator(RBF(), x) @ v)
+    expected = multiply(None)
+    (found,) = DataLoader([0], num_workers=1, collate_fn=multiply, multiprocessing_context="fork", timeout=300)
+    assert relative_error(found, expected) < 1e-6

@@ -1,0 +1,87 @@
+"""What only the KeOps backend has: slices of the columns, and a compiler with a cache."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests import reference
+from tests.reference import array, relative_error
+from torch_covshift import kernel_operator
+from torch_covshift.kernels import RBF, RationalQuadratic
+from torch_covshift.operators import occupancy
+
+pytestmark = pytest.mark.skipif(find_spec("pykeops") is None, reason="pykeops has no build for this system")
+
+PRODUCT = """
+import torch, torch_covshift as cs
+product = cs.kernel_operator(cs.kernels.RBF(), torch.zeros(4, 3), backend="keops") @ torch.ones(4)
+assert product.tolist() == [4] * 4
+"""
+
+
+def start(code, **environment):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, text=True, **pipes)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 767), (1, 768), (5, 769), (200, 5000)])
+def test_few_rows_against_slices_of_the_columns(rows, columns, normal, monkeypatch):
+    monkeypatch.setattr(occupancy, "_threads", lambda device: 10**6)
+    x, z, v = normal(rows, 3), normal(columns, 3, seed=1), normal(columns, 3, seed=2)
+    expected = (1 + reference.distances(x, z) ** 2 / 2) ** -1 @ array(v)
+    found = kernel_operator(RationalQuadratic(), z, x, backend="keops").T @ v
+    assert relative_error(found, expected) < 1e-12
+
+
+def test_threads_share_a_formula(normal):
+    x, vectors = normal(300, 3, dtype=torch.float32), normal(40, 300, seed=1, dtype=torch.float32)
+    with ThreadPoolExecutor(4) as pool:
+        found = torch.stack(list(pool.map(kernel_operator(RBF(), x, backend="keops").__matmul__, vectors)))
+    assert relative_error(found, array(vectors) @ reference.rbf()(x, x)) < 1e-6
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_side_stream_is_waited_for():
+    x = torch.zeros(100, 3, device="cuda")
+    operator = kernel_operator(RBF(), x, backend="keops")
+    operator @ x[:, 0]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        assert (operator @ torch.ones(100, device="cuda")).tolist() == [100] * 100
+
+
+def test_two_first_compilations_at_once_work_in_silence(tmp_path):
+    for process in [start(PRODUCT, KEOPS_CACHE_FOLDER=str(tmp_path)) for _ in range(2)]:
+        assert (process.communicate()[0], process.returncode) == ("", 0)
+    assert len(list(tmp_path.glob("*/pykeops_cpp_*.so"))) == 1
+
+
+def test_a_cache_that_cannot_be_written_is_replaced(tmp_path):
+    (tmp_path / "file").touch()  # unlike permissions, a file in the way stops root too
+    process = start(PRODUCT, KEOPS_CACHE_FOLDER=str(tmp_path / "file" / "cache"))
+    assert (process.communicate()[0], process.returncode) == ("", 0)
+
+
+def test_without_a_compiler_fits_work_and_keops_says_what_is_missing(tmp_path):
+    fit = """
+import torch, torch_covshift as cs
+x = torch.linspace(0, 1, 1500)
+model = cs.KernelRidge(cs.kernels.RBF(0.2), 1e-5, cs.solvers.ConjugateGradient()).fit(x, x.sin())
+print("fitted", bool((model(x) - x.sin()).abs().max() < 0.02), flush=True)
+"""
+    output = start(fit + PRODUCT, PATH=str(tmp_path), CXX="").communicate()[0]
+    assert output.startswith("fitted True")
+    assert "ValueError: backend 'keops' cannot run on cpu: there is no C++ compiler (install g++" in output
+
+
+def test_the_compiler_s_own_error_is_reported(tmp_path):
+    output = start(PRODUCT, KEOPS_CACHE_FOLDER=str(tmp_path), CXXFLAGS="-include absent_header.h").communicate()[0]
+    message = output.splitlines()[-1]
+    assert message.startswith("ValueError: backend 'keops' cannot run on cpu") and "absent_header.h" in message

@@ -1,0 +1,98 @@
+"""A stand-in for a GPU: CPU tensors that say they are on CUDA, and are as strict about it.
+
+It runs the library's branches for CUDA, refuses mixed devices and NumPy views, and counts the calls that would wait
+for the card. It says nothing about speed, or about what CUDA's own routines support.
+"""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+_MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+_WAITS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose", "nonzero", "unique"}
+_WAITS |= {"tensor", "new_tensor", "linalg_cholesky", "linalg_eigh", "linalg_solve", "masked_select", "bincount"}
+
+
+def _on_card(value):
+    return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_card", False)
+
+
+def _placed(result, on_card):
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            leaf.untyped_storage().on_card = on_card
+    return result
+
+
+class _Card(TorchFunctionMode):
+    waits = largest = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), function.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        on_card = any(map(_on_card, tensors))
+        if name == "__get__" and on_card and function.__self__.__name__ in ("device", "is_cuda", "is_cpu"):
+            return {"device": CUDA, "is_cuda": True, "is_cpu": False}[function.__self__.__name__]
+        if name in ("to", "cpu", "cuda"):
+            return self._move(*args, *([] if name == "to" else [name]), **kwargs)
+        if name == "as_tensor" and isinstance(args[0], Tensor):
+            return self._move(*args, **kwargs)
+        if name == "_parse_to":
+            return function(*args, **kwargs)
+        if name in ("numpy", "__array__") and on_card:
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        if name in ("__getitem__", "__setitem__"):  # indices and assigned values may come from the host
+            if on_card and not _on_card(args[0]) and any(map(_on_card, tree_leaves(args[1]))):
+                raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
+            on_card = _on_card(args[0])
+            self.waits += on_card and any(part.dtype == torch.bool or not _on_card(part) for part in tensors[1:])
+        elif name in _MAY_MIX:
+            return function(*args, **kwargs)
+        elif on_card and any(part.ndim and not _on_card(part) for part in tensors):
+            raise RuntimeError(f"{name} expected all tensors to be on the same device, but found cuda:0 and cpu")
+        if kwargs.get("device") is not None:
+            on_card, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", CPU
+        if on_card and kwargs.get("generator") is not None:
+            raise RuntimeError("expected a 'cuda' device type for generator but found 'cpu'")
+        self.waits += on_card and (name in _WAITS or name == "as_tensor")
+        result = function(*args, **kwargs)
+        if name == "as_tensor" and on_card:
+            result = result.clone()
+        if on_card and isinstance(result, Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes())
+        return _placed(result, True) if on_card else result
+
+    def _move(self, tensor, *args, copy=False, memory_format=torch.preserve_format, **kwargs):
+        options = [*args, *kwargs.values()]
+        dtype, on_card = tensor.dtype, _on_card(tensor)
+        for option in options:
+            if isinstance(option, Tensor):
+                dtype, on_card = option.dtype, _on_card(option)
+            elif isinstance(option, torch.dtype):
+                dtype = option
+            elif isinstance(option, str | torch.device):
+                on_card = torch.device(option).type == "cuda"
+        crosses = on_card != _on_card(tensor)
+        self.waits += crosses
+        return _placed(tensor.to(dtype, copy=copy or crosses, memory_format=memory_format), on_card)
+
+
+@contextmanager
+def simulated_cuda(free_bytes=2**33):
+    """Inside the block, tensors can be moved to `CUDA`. The value counts ``waits``, and the bytes of the ``largest``."""
+    queries = {
+        "mem_get_info": lambda device: (free_bytes, free_bytes),
+        "memory_reserved": lambda device: 0,
+        "memory_allocated": lambda device: 0,
+        "get_device_properties": lambda device: SimpleNamespace(
+            multi_processor_count=132, max_threads_per_multi_processor=2048
+        ),
+    }
+    with mock.patch.multiple(torch.cuda, **queries), _Card() as card:
+        yield card

@@ -1,0 +1,232 @@
+"""Every estimator computes where its input is, and gives there what it gives on the CPU."""
+
+import importlib
+import pkgutil
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+
+import pytest
+import torch
+
+import torch_covshift as cs
+from tests.reference import problem, relative_error
+from tests.simulated_cuda import CUDA, simulated_cuda
+from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, preconditioning
+from torch_covshift.state import Model
+
+PENALTIES = [1e-4, 1e-3, 1e-2]
+CASES = {}  # each takes x, y, weights and target rows, and returns a tensor
+COVERED = set()
+
+
+def case(*models, name=None):
+    def register(function):
+        CASES[name or function.__name__] = function
+        COVERED.update(models)
+
+    return register
+
+
+def ridge(kernel, solver, x, y, weights, target):
+    return cs.KernelRidge(kernel, 1e-3, solver).fit(x, y, weights, x_target=target).predict(target)
+
+
+def ratio(kind, x, y, weights, target):
+    return kind().fit(source=x, target=target)(torch.cat([x[:20], target[:20]]))
+
+
+def feature_map(kind, x, y, weights, target):
+    features = kind(RBF(), 30).fit(x)(target)
+    return features @ features.T
+
+
+for name, (kernel, solver) in {
+    "cholesky": (Matern(0.5), Cholesky()),
+    "conjugate gradients": (2 * RBF() + Linear(), ConjugateGradient()),
+    "conjugate gradients on any formula": (RationalQuadratic() * Matern(), ConjugateGradient()),
+    "nystrom": (RBF(), Nystrom(40, method="direct")),
+    "nystrom by iteration": (Matern(), Nystrom(40, method="cg")),
+    "random features": (RBF(), RandomFeatures(40, method="direct")),
+    "random features by iteration": (Matern(), RandomFeatures(40, method="cg")),
+    "polynomial": (Polynomial(2), None),
+}.items():
+    case(cs.KernelRidge, name=name)(partial(ridge, kernel, solver))
+for kind in (cs.ratios.Classifier, cs.ratios.ULSIF, cs.ratios.KLIEP, cs.ratios.KMM):
+    case(kind, name=kind.__name__)(partial(ratio, kind))
+for kind in (cs.features.Nystrom, cs.features.RandomFourier):
+    case(kind, name=f"features.{kind.__name__}")(partial(feature_map, kind))
+
+
+@case(cs.KernelRidge)
+def sobolev(x, y, weights, target):
+    return ridge(Sobolev(), None, x[:, :1].abs(), y, weights, target[:, :1].abs())
+
+
+@case(cs.KernelRidge)
+def sparse_preconditioner(x, y, weights, target):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(preconditioning._SPARSE_ROW_COST, x.device.type, -1e9)
+        return ridge(Matern(0.5), ConjugateGradient(max_rank=20), x, y, weights, target)
+
+
+@case(cs.KernelRidge)
+def saved_state(x, y, weights, target):
+    model = cs.KernelRidge(RBF())
+    model.load_state_dict(cs.KernelRidge(RBF()).fit(x, y, weights).state_dict())
+    return model.to(x.device).predict(target)
+
+
+@case(cs.KernelRidge)
+def gradient_of_predictions(x, y, weights, target):
+    target = target.clone().requires_grad_()
+    return torch.autograd.grad(cs.KernelRidge(Matern()).fit(x, y)(target).sum(), target)[0]
+
+
+@case(cs.RidgePath)
+def path(x, y, weights, target):
+    fitted = cs.ridge_path(RBF(), x, y, PENALTIES, weights, leave_one_out=True)
+    return torch.cat([fitted(target), fitted.loo_residuals], 1)
+
+
+@case(cs.ConstrainedRegression)
+def constrained(x, y, weights, target):
+    return cs.ConstrainedRegression(RBF(), radius=1.0).fit(x, y)(target)
+
+
+@case(cs.RidgeHead)
+def head(x, y, weights, target):
+    return cs.RidgeHead(RBF()).to(x.device)(x, y, target, weights)
+
+
+@case(cs.selection.DoublyRobustPath)
+def doubly_robust(x, y, weights, target):
+    pilot = cs.KernelRidge(RBF())
+    return cs.selection.doubly_robust_path(RBF(), x, y, target, PENALTIES, weights, pilot=pilot)(target)
+
+
+@case(cs.ShiftRegressor)
+def regressor(x, y, weights, target):
+    model = cs.ShiftRegressor().fit(x, y, target)
+    return torch.stack([model.predict(target), *model.interval(target)])
+
+
+@case()
+def learned_kernel(x, y, weights, target):
+    return cs.selection.learn_kernel(RBF([1.0] * 3), x, y, steps=3).kernel(x, target)
+
+
+@case()
+def cross_validation(x, y, weights, target):
+    return cs.selection.cross_validate(RBF(), x, y, PENALTIES, weights, folds=2).risks
+
+
+@case()
+def pseudo_labels(x, y, weights, target):
+    return cs.selection.pseudo_label(RBF(), x, y, target, PENALTIES).model(target)
+
+
+@case()
+def intervals(x, y, weights, target):
+    return cs.conformal_radius(y, cs.truncate(weights), weights[:9], coverage=0.8)
+
+
+@case()
+def diagnostics(x, y, weights, target):
+    return x.new_tensor(cs.ratios.diagnose(source=x, target=target, weights=weights).effective_sample_size)
+
+
+def data(device):
+    return [part.to(device) for part in ON_CPU]
+
+
+ON_CPU = problem(n=260, queries=120, dtype=torch.float32)
+
+
+@cache
+def expected(name):
+    return CASES[name](*data("cpu"))
+
+
+@contextmanager
+def meta_by_default():
+    """A tensor made without naming its device then holds no values, so the first use of it fails."""
+    torch.set_default_device("meta")
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "device"),
+    [
+        pytest.param(meta_by_default, "cpu", id="meta by default"),
+        pytest.param(simulated_cuda, CUDA, id="simulated"),
+        pytest.param(
+            nullcontext,
+            CUDA,
+            id="real",
+            marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")],
+        ),
+    ],
+)
+@pytest.mark.parametrize("name", CASES)
+def test_results_stay_on_the_device_of_the_input(name, setting, device):
+    with setting():
+        found = CASES[name](*data(device))
+        assert found.device == torch.device(device)
+        found = found.cpu()
+    assert relative_error(found, expected(name)) < 2e-3
+
+
+def test_every_public_model_has_a_case():
+    packages = [module.name for module in pkgutil.walk_packages(cs.__path__, "torch_covshift.") if module.ispkg]
+    modules = [cs, *(importlib.import_module(name) for name in packages if ".operators." not in name)]
+    public = [getattr(module, name) for module in modules for name in getattr(module, "__all__", [])]
+    models = {value for value in public if isinstance(value, type) and issubclass(value, Model)}
+    assert cs.KernelRidge in models
+    assert not {model for model in models if not any(issubclass(covered, model) for covered in COVERED)}
+
+
+@pytest.mark.filterwarnings("ignore::torch_covshift.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "solver",
+    [
+        partial(ConjugateGradient, max_rank=5),
+        partial(ConjugateGradient, max_rank=5, backend="tiled"),
+        partial(Nystrom, 40, method="cg"),
+        partial(RandomFeatures, 40, method="cg"),
+    ],
+)
+@pytest.mark.parametrize("kernel", [2 * RBF(), Matern(0.5), RationalQuadratic()], ids=["rbf", "matern", "rational"])
+def test_an_iteration_waits_for_the_card_once(solver, kernel):
+    def waits(iterations):
+        with simulated_cuda() as card:
+            model = cs.KernelRidge(kernel, 1e-4, solver(tol=1e-12, max_iter=iterations)).fit(*data(CUDA)[:3])
+        assert model.solution.iterations == iterations
+        return card.waits
+
+    assert 0 < waits(5) - waits(2) <= 3
+
+
+def test_tiles_and_preconditioner_follow_the_free_memory():
+    x, y, weights, target = problem(n=2000, dtype=torch.float32)
+
+    def fit(free_bytes):
+        with simulated_cuda(free_bytes) as card:
+            model = cs.KernelRidge(RBF(), 1e-3).fit(x, y, weights, device=CUDA)
+            return model.predict(target).cpu(), card.largest
+
+    (tight, small), (roomy, large) = fit(2**22), fit(2**33)
+    assert small <= 2**22 / 2 < large and relative_error(tight, roomy) < 1e-3
+
+
+def test_the_simulated_card_is_strict():
+    with simulated_cuda():
+        x = torch.ones(3, device=CUDA)
+        assert (x + 1).is_cuda and not x.cpu().is_cuda
+        with pytest.raises(RuntimeError, match="same device"):
+            x + torch.ones(3)
+        with pytest.raises(TypeError, match="numpy"):
+            x[1:].numpy()
