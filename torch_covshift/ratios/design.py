@@ -15,7 +15,7 @@ _STRETCH = 300.0  # cells are even in log(1 + 300 |u|), which resolves the bulk 
 _MOST_CURVES = 9  # of one feature
 _CURVE_COLUMNS = 384  # of all features together, though each always has its value and its square
 _PRODUCT_AXES = 10
-_CENTERS = 64
+_CENTERS = 96
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def build_design(u: Tensor, seed: int) -> Design:
     variances, axes = variances[-_PRODUCT_AXES:], axes[:, -_PRODUCT_AXES:]
     axes = axes / variances.sum().clamp_min(1).sqrt()
     curves = max(2, min(_MOST_CURVES, _CURVE_COLUMNS // width))
-    kernel = RBF(math.sqrt(width / 2))
+    kernel = RBF(0.6 * math.sqrt(width))
     basis = Nystrom(kernel, min(_CENTERS, count), "uniform", seed).fit(u).state.basis
     return Design(curves, _fit_ranks(u), axes, basis)
 

@@ -13,7 +13,7 @@ from .samples import Samples, Units, as_samples, common_units
 from .truncation import chosen_level
 
 _ROWS = 20_000  # of each sample, for the tests of features
-_FALSE_ALARMS = 0.01  # the chance of naming any feature when none has shifted
+FALSE_ALARMS = 0.01  # the chance of naming any feature when none has shifted
 _SHORTEST_TAIL = 5
 
 
@@ -45,7 +45,7 @@ class Diagnostics:
     def shifted(self) -> tuple[str, ...]:
         """The features whose distribution changed, most changed first."""
         ordered = sorted(self.features, key=lambda feature: -feature.distance)
-        return tuple(feature.name for feature in ordered if feature.p_value < _FALSE_ALARMS)
+        return tuple(feature.name for feature in ordered if feature.p_value < FALSE_ALARMS)
 
     @property
     def poor_overlap(self) -> bool:
@@ -126,6 +126,15 @@ def _checked_ratios(weights: Data, source: Tensor) -> Tensor:
 
 
 def _feature_shifts(samples: Samples, units: Units, uncovered: Tensor) -> tuple[FeatureShift, ...]:
+    spread, mean = torch.std_mean(units(samples.source), 0, correction=0)
+    new_spread, new_mean = torch.std_mean(units(samples.target), 0, correction=0)
+    spread_ratio = (new_spread / spread).where(new_spread != spread, 1)
+    table = torch.stack([*marginal_tests(samples), new_mean - mean, spread_ratio, uncovered], 1)
+    return tuple(FeatureShift(name, *row) for name, row in zip(samples.names, table.tolist()))
+
+
+def marginal_tests(samples: Samples) -> tuple[Tensor, Tensor]:
+    """Each feature's Kolmogorov-Smirnov distance, and its asymptotic p-value times the number of features."""
     n, m = len(samples.source), len(samples.target)
     source, target = (rows.T.contiguous().sort(1).values for rows in (samples.source, samples.target))
     # The gap is largest just at, or just before, a source value.
@@ -135,10 +144,4 @@ def _feature_shifts(samples: Samples, units: Units, uncovered: Tensor) -> tuple[
         for right in (False, True)
     ]
     distance = torch.cat(gaps, 1).abs().amax(1)
-    p_value = (2 * len(source) * torch.exp(-2 * n * m / (n + m) * distance**2)).clamp_max(1)
-    (spread, mean), (new_spread, new_mean) = (
-        torch.std_mean(units(rows.T), 0, correction=0) for rows in (source, target)
-    )
-    spread_ratio = (new_spread / spread).where(new_spread != spread, 1)
-    table = torch.stack([distance, p_value, new_mean - mean, spread_ratio, uncovered], 1)
-    return tuple(FeatureShift(name, *row) for name, row in zip(samples.names, table.tolist()))
+    return distance, (2 * len(source) * torch.exp(-2 * n * m / (n + m) * distance**2)).clamp_max(1)

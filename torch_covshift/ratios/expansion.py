@@ -7,16 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from ..features.base import Basis
 from ..inputs import positive_integer, positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
+from ..state import frozen_copy
 from .base import Function, Ratio
+from .diagnostics import FALSE_ALARMS, marginal_tests
 from .samples import FOLDS, Samples, Units, blocks, deal, shuffled
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
+_IGNORED = 1e9  # the lengthscale of a feature that takes no part
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class KernelRatio(Ratio):
 
     def losses(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The terms of each sample's ratios whose two means add up to the loss."""
-        return source**2 / 2, -target
+        return squared_losses(source, target)
 
     def finish(self, basis: Basis, source: Folded, target: Folded, penalty: float) -> tuple[Function, Tensor]:
         coefficients = self.solve(source, target, [penalty])
@@ -92,26 +96,17 @@ class KernelRatio(Ratio):
     def _tune(self, samples: Samples, units: Units) -> tuple[Basis, float]:
         centers = units(samples.target[self._center_rows(samples)])
         others = units(samples.at_most(self.num_centers, self.seed).source)
-        distance = math.sqrt(2 * max(1, int(units.gain.count_nonzero())))
-        lengthscales = (
-            [distance * factor for factor in _LENGTHSCALES] if self.lengthscale is None else [self.lengthscale]
-        )
+        lengthscales = _candidate_lengthscales(samples, units) if self.lengthscale is None else [self.lengthscale]
         penalties = self.penalties if self.penalty is None else [self.penalty]
-        bases = [
-            self.basis(RBF(length).requires_grad_(False).to(centers.device), centers, others) for length in lengthscales
-        ]
+        bases = [self.basis(frozen_copy(RBF(length), centers.device), centers, others) for length in lengthscales]
         scores = torch.stack([self._scores(*self._folded(samples, units, basis), penalties) for basis in bases])
         best = int(scores.nan_to_num(math.inf).argmin())
         return bases[best // len(penalties)], penalties[best % len(penalties)]
 
     def _scores(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
-        """The held-out loss of the truncated ratio, plus its standard error.
-
-        Both guard against spikes between the source rows, which gain much on the target and by luck lose nothing.
-        """
-        level = min(self.bound, truncation_level(len(source.fold)))
+        """The held-out loss plus its standard error, because a spiky ratio can have a low loss by luck."""
         coefficients = self.solve(source, target, penalties)
-        ratios = (part.held_out(coefficients)[part.fold < FOLDS].clamp(0, level) for part in (source, target))
+        ratios = (part.held_out(coefficients)[part.fold < FOLDS].clamp(0, self.bound) for part in (source, target))
         terms = self.losses(*ratios)
         variance = torch.stack([term.var(0) / len(term) for term in terms]).sum(0)
         return terms[0].mean(0) + terms[1].mean(0) + variance.sqrt()
@@ -132,6 +127,25 @@ class KernelRatio(Ratio):
             parts.append(Folded(columns, deal(len(rows), random, rows.device)))
         parts[1].fold[self._center_rows(samples)] = FOLDS  # a narrow basis would fit its own centres for free
         return parts[0], parts[1]
+
+
+def _candidate_lengthscales(samples: Samples, units: Units) -> list[Tensor]:
+    """A range over all features, and one over those that shifted, which many idle features would otherwise drown."""
+    live, shifted = units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
+    subsets = [live, shifted] if 0 < 2 * int(shifted.sum()) <= int(live.sum()) else [live]
+    distances = [(2 * subset.double().sum().clamp_min(1)).sqrt().where(subset, _IGNORED) for subset in subsets]
+    return [distance * factor for distance in distances for factor in _LENGTHSCALES]
+
+
+def squared_losses(source: Tensor, target: Tensor, alpha: float = 0.0) -> tuple[Tensor, Tensor]:
+    """(1 - alpha) r^2 / 2 and alpha r^2 / 2 - r, continued above r = sqrt(n) as the Kullback-Leibler loss.
+
+    The true ratio is still the best, but a spike between the source rows cannot gain in proportion to its height.
+    """
+    level = truncation_level(len(source))
+    source_square, target_square = (huber_loss(r, torch.zeros_like(r), "none", level) for r in (source, target))
+    gain = target.clamp_max(level) + level * (target / level).clamp_min(1).log()
+    return (1 - alpha) * source_square, alpha * target_square - gain
 
 
 def ridge_coefficients(second: Tensor, first: Tensor, penalties: Sequence[float]) -> Tensor:

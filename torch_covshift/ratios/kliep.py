@@ -1,5 +1,6 @@
 """The Kullback-Leibler importance estimation procedure (Sugiyama et al., 2007)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,11 +22,12 @@ class KLIEP(KernelRatio):
     cross-validation if None.
     """
 
-    penalties = (0.0,)
+    penalties = (math.inf, 0.0)  # the constant 1, or the plain maximum
     tuning_rows = 4_000
 
     def __init__(self, *, lengthscale: float | None = None, num_centers: int = 100, seed: int = 0) -> None:
         super().__init__(lengthscale, None, num_centers, seed)
+        self.penalty = None if lengthscale is None else 0.0
 
     def solve(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
         # A function that misses every source row could otherwise take any coefficient for free.
@@ -34,7 +36,9 @@ class KLIEP(KernelRatio):
         for number in reversed(range(FOLDS + 1)):
             rows = target.columns if number == FOLDS else target.columns[target.fold != number]
             shares[number] = mixture_shares(rows / masses[number], shares[-1])
-        return (shares / masses)[:, :, None]
+        constant = torch.zeros_like(shares)
+        constant[:, 0] = 1
+        return torch.stack([constant if penalty else shares / masses for penalty in penalties], 2)
 
     def losses(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return source, -target.log()

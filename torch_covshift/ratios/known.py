@@ -33,8 +33,10 @@ def _log_density(distribution: Distribution, x: Tensor, name: str) -> Tensor:
     shape = distribution.batch_shape + distribution.event_shape
     if len(shape) > 1 or (shape.numel() != x.shape[1] and (distribution.event_shape or shape.numel() != 1)):
         raise ValueError(f"x has {x.shape[1]} features, but the {name} distribution has shape {tuple(shape)}")
+    if len(x) == 0:
+        return x[:, 0]
     distribution = _moved(distribution, x)
-    inside = distribution.support.check(x).reshape(len(x), -1 if len(x) else 1).all(1)
+    inside = distribution.support.check(x).reshape(len(x), -1).all(1)
     logs = x.new_full((len(x),), -torch.inf)
     if inside.any():
         logs[inside] = distribution.log_prob(x[inside]).reshape(int(inside.sum()), -1).sum(1)

@@ -40,6 +40,7 @@ def cross_fit(
     u = torch.cat(
         [units(part).to(_dtype(network)) for rows in (samples.source, samples.target) for part in rows.split(4096)]
     )
+    _check(frozen_copy(network, device), u[:2])
     labels = (torch.arange(n + m, device=device) >= n).double()
     random = np.random.default_rng(seed)
     # Dealing each sample out in turn gives every fold, and every tenth within it, the same share of target rows.
@@ -86,6 +87,13 @@ def _train(
         raise ValueError("network gives a loss that is not finite: check its outputs, or lower learning_rate")
     network.load_state_dict(best)
     return network
+
+
+def _check(network: nn.Module, u: Tensor) -> None:
+    try:
+        _outputs(network, u)
+    except RuntimeError as error:
+        raise ValueError(f"network must take rows of {u.shape[1]} features: {error}") from error
 
 
 def _dtype(network: nn.Module) -> torch.dtype:

@@ -1,11 +1,11 @@
-"""Unconstrained least-squares importance fitting (Kanamori et al., 2009), and its relative form (Yamada et al., 2011)."""
+"""Unconstrained least-squares importance fitting (Kanamori, Hido and Sugiyama, 2009), and its relative form."""
 
 from collections.abc import Sequence
 from numbers import Real
 
 from torch import Tensor
 
-from .expansion import Folded, KernelRatio, ridge_coefficients
+from .expansion import Folded, KernelRatio, ridge_coefficients, squared_losses
 
 
 class ULSIF(KernelRatio):
@@ -28,7 +28,7 @@ class ULSIF(KernelRatio):
         super().__init__(lengthscale, penalty, num_centers, seed)
         if not isinstance(alpha, Real) or not 0 <= alpha < 1:
             raise ValueError(f"alpha must be at least 0 and below 1, not {alpha!r}")
-        self.alpha = float(alpha)
+        self.alpha: float = float(alpha)
         if self.alpha:
             self.bound = 1 / self.alpha
 
@@ -39,4 +39,4 @@ class ULSIF(KernelRatio):
         return ridge_coefficients(second, target.moments(), penalties)
 
     def losses(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return (1 - self.alpha) * source**2 / 2, self.alpha * target**2 / 2 - target
+        return squared_losses(source, target, self.alpha)
