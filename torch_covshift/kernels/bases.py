@@ -17,7 +17,7 @@ class Waves(nn.Module):
 
     def lift(self, x: Tensor) -> Tensor:
         """Rows, in float64, whose inner product with z is the angle in turns."""
-        return nn.functional.pad(x - self.origin, (0, 1), value=1.0)
+        return nn.functional.pad(x.double() - self.origin, (0, 1), value=1.0)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return cosine(self.lift(x) @ z.double().mT).to(x.dtype)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import importlib
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +37,7 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """The JSON form of ``node``. Its tensors are added to ``tensors`` under their paths."""
 
     def each(items: Mapping[Any, Any]) -> dict[str, Any]:
-        return {key: describe(value, f"{path}.{key}", tensors) for key, value in items.items()}
+        return {key: describe(value, _below(path, key), tensors) for key, value in items.items()}
 
     if isinstance(node, _PLAIN):
         return node
@@ -52,8 +52,16 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(node, torch.dtype):
         return {"kind": "dtype", "name": str(node).removeprefix("torch.")}
     if isinstance(node, nn.Module):
-        header = {"kind": "module", "class": _class_name(type(node)), "whole": _is_whole(node)}
-        return header | {group: each(items) for group, items in _members(node).items()}
+        data, objects = _attributes(node)
+        return {
+            "kind": "module",
+            "class": _module_name(node),
+            "attributes": each(data),
+            "objects": {key: _object_name(value) for key, value in objects.items()},
+            "parameters": each(node._parameters),
+            "buffers": each(node._buffers),
+            "modules": each(node._modules),
+        }
     if dataclasses.is_dataclass(node):
         return {"kind": "dataclass", "class": _class_name(type(node)), "items": each(_fields(node))}
     if isinstance(node, dict) and all(isinstance(key, str) for key in node):
@@ -64,11 +72,15 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 
 class Reader:
-    """Rebuilds a tree. A module that data alone cannot rebuild starts from a copy of its match inside ``owner``."""
+    """Rebuilds a tree. Code is not saved: a user's module or function is copied from its namesake inside ``owner``."""
 
     def __init__(self, tensors: Mapping[str, Tensor], owner: nn.Module) -> None:
-        self.tensors, self.owner = tensors, owner
-        self.copies: Counter[str] = Counter()
+        self.tensors, self.taken = tensors, Counter[str]()
+        self.namesakes: defaultdict[str, list[Any]] = defaultdict(list)
+        for _, module in owner.named_modules(remove_duplicate=False):
+            self.namesakes[_module_name(module)].append(module)
+            for value in _attributes(module)[1].values():
+                self.namesakes[_object_name(value)].append(value)
 
     def read(self, node: Any, path: str) -> Any:
         match node:
@@ -91,11 +103,12 @@ class Reader:
         return node
 
     def _each(self, items: dict[str, Any], path: str) -> dict[str, Any]:
-        return {key: self.read(value, f"{path}.{key}") for key, value in items.items()}
+        return {key: self.read(value, _below(path, key)) for key, value in items.items()}
 
     def _module(self, node: dict[str, Any], path: str) -> nn.Module:
-        module = self._blank(node["class"], node["whole"])
+        module = self._blank(node["class"])
         vars(module).update(self._each(node["attributes"], path))
+        vars(module).update({key: self._copy(name) for key, name in node["objects"].items()})
         module._buffers = self._each(node["buffers"], path)
         module._modules = self._each(node["modules"], path)
         module._parameters = {
@@ -104,14 +117,10 @@ class Reader:
         }
         return module
 
-    def _blank(self, name: str, whole: bool) -> nn.Module:
+    def _blank(self, name: str) -> nn.Module:
         origin, _, short_name = name.partition(":")
-        if origin == "user" or not whole:
-            matches = [module for module in self.owner.modules() if _class_name(type(module)) == name]
-            if matches:
-                self.copies[name] += 1
-                return copy.deepcopy(matches[(self.copies[name] - 1) % len(matches)])
-            raise StateError(f"the saved state holds a {short_name}: construct the model with one, then load")
+        if origin == "user":
+            return self._copy(name)
         kind = getattr(nn, short_name) if origin == "torch" else _own_class(name)
         if not issubclass(kind, nn.Module):
             raise ValueError(f"{name} is no module")
@@ -119,34 +128,29 @@ class Reader:
         nn.Module.__init__(module)
         return module
 
+    def _copy(self, name: str) -> Any:
+        """Several of one name are taken in turn."""
+        if not (found := self.namesakes[name]):
+            raise StateError(f"the saved state holds a {name.partition(':')[2]}: construct the model with one first")
+        self.taken[name] += 1
+        return copy.deepcopy(found[(self.taken[name] - 1) % len(found)])
+
+
+def _below(path: str, key: Any) -> str:
+    return f"{path}.{str(key).replace('%', '%25').replace('.', '%2E')}"
+
 
 def _fields(node: Any) -> dict[str, Any]:
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """What a module holds beside its tensors and parts. The private attributes of a user's class are its own affair."""
-    foreign = _class_name(type(module)).startswith("user:")
-    return {
-        key: value
-        for key, value in vars(module).items()
-        if key not in _BOOKKEEPING and not (foreign and key.startswith("_") and key != "_state")
-    }
-
-
-def _members(module: nn.Module) -> dict[str, Mapping[str, Any]]:
-    return {
-        "attributes": {key: value for key, value in _attributes(module).items() if key == "_state" or _is_data(value)},
-        "parameters": module._parameters,
-        "buffers": module._buffers,
-        "modules": module._modules,
-    }
-
-
-def _is_whole(module: nn.Module) -> bool:
-    """Whether `_members` is all of it: a function, a hook or another object is not saved."""
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    return not hooked and _attributes(module).keys() == _members(module)["attributes"].keys()
+def _attributes(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's attributes that are data, and the others. A user's module is copied whole, so it lists no others."""
+    attributes = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+    data = {key: value for key, value in attributes.items() if key == "_state" or _is_data(value)}
+    if _module_name(module).startswith("user:"):
+        return {key: value for key, value in data.items() if key == "_state" or not key.startswith("_")}, {}
+    return data, {key: value for key, value in attributes.items() if key not in data}
 
 
 def _is_data(value: Any) -> bool:
@@ -159,6 +163,16 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
     return isinstance(value, (*_PLAIN, np.generic, Tensor, torch.dtype))
+
+
+def _object_name(value: Any) -> str:
+    return f"object:{getattr(value, '__name__', type(value).__name__)}"
+
+
+def _module_name(module: nn.Module) -> str:
+    """One of torch's modules counts as the user's if a hook changes what it does."""
+    name = _class_name(type(module))
+    return name.replace("torch:", "user:") if module._forward_hooks or module._forward_pre_hooks else name
 
 
 def _class_name(kind: type) -> str:
