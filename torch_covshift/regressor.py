@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .inputs import Columns, Data, as_features, as_labels, as_ratios, column_names, like_input, one_of, positive_number
 from .intervals import check_coverage, conformal_radius
-from .kernels.base import as_kernel
+from .kernels.base import as_kernel, own_copy
 from .ratios import Classifier, Ratio, diagnose, truncate
 from .report import Report
 from .runtime.precision import full_precision
@@ -71,6 +71,7 @@ class ShiftRegressor(Model[ShiftFit]):
         """Fit source rows x (n, d) and labels y (n,) or (n, k), for the unlabelled rows x_target (m, d) if given."""
         (rows, labels), columns = labelled_rows(x, y), column_names(x)
         target = None if x_target is None else target_rows(x_target, rows, columns)
+        solver = solver_for(rows, self.solver, self.seed)
         estimated = self._estimated_ratio(rows, target, columns)
         ratio = estimated or self._known_ratio()
         if target is None and (self.weighting == "doubly_robust" or (self.weighting == "truncated" and ratio is None)):
@@ -81,8 +82,8 @@ class ShiftRegressor(Model[ShiftFit]):
         shift = None if target is None else diagnose(source=x, target=x_target, weights=ratios)
         if shift is not None:
             shift.warn()
-        solver = self.solver or solver_for(len(rows), self.seed)
-        options: dict[str, Any] = {name: getattr(self, name) for name in ("kernel", "weighting", "penalty", "seed")}
+        options: dict[str, Any] = {name: getattr(self, name) for name in ("weighting", "penalty", "seed")}
+        options["kernel"] = None if self.kernel is None else own_copy(self.kernel)
         outcome = fit_ensemble(
             rows, labels, target, None if ratio is None else truncate(ratios), solver=solver, **options
         )

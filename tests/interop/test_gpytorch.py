@@ -93,6 +93,28 @@ def test_a_model_follows_the_kernel_until_it_is_fitted():
     assert relative_error(model(query), cs.KernelRidge(3 * cs.kernels.RBF(2.0), solver=solver).fit(x, y)(query)) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore::torch_covshift.OverlapWarning")
+@pytest.mark.parametrize("name", ["ard", "bounded", "periodic"])
+def test_the_regressor_learns_a_copy_of_the_kernel(name):
+    kernel, (x, y, _, query) = make(name), problem(150)
+    before, model = copy.deepcopy(kernel.state_dict()), cs.ShiftRegressor(kernel).fit(x, y, query)
+    torch.testing.assert_close(kernel.state_dict(), before)
+    fresh = cs.ShiftRegressor(KERNELS[name][0]())
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(query), model(query))
+    assert relative_error(model(x), y) < 0.3
+    if name == "ard":
+        ours = cs.ShiftRegressor(cs.kernels.Matern(1.5)).fit(1e6 * x, y, 1e6 * query)
+        assert relative_error(model.fit(1e6 * x, y, 1e6 * query)(1e6 * query), ours(1e6 * query)) < 1e-6
+
+
+def test_feature_maps_pass_gradients_to_the_kernel():
+    kernel, x = make("ard"), problem(30)[0]
+    features = cs.features.Nystrom(kernel, 30, learn_kernel=True).fit(x)(x)
+    blocks = features @ features.T, kernel(x).to_dense()
+    torch.testing.assert_close(*(torch.autograd.grad(block.sum(), kernel.raw_lengthscale) for block in blocks))
+
+
 def test_kernels_of_both_libraries_combine():
     theirs, ours, (x, _, _, query) = make("ard"), cs.kernels.RBF(), problem(20)
     for mixed in (ours + theirs, theirs + ours):

@@ -1,5 +1,6 @@
 """The kernel class, and the ways to combine kernels."""
 
+import copy
 import functools
 import operator
 import sys
@@ -144,6 +145,15 @@ def as_kernel(kernel: Any) -> nn.Module:
         return borrow(kernel)
     if not isinstance(kernel, nn.Module):
         raise TypeError(f"kernel must be a torch.nn.Module, such as kernels.RBF(), not {kernel!r}")
+    return kernel
+
+
+def own_copy(kernel: nn.Module) -> nn.Module:
+    """A copy to re-parametrise and learn, in which GPyTorch's kernels have become ours as far as they can."""
+    kernel = copy.deepcopy(kernel)
+    for part in list(kernel.modules()):
+        if hasattr(part, "take_over"):
+            part.take_over()  # type: ignore[operator]
     return kernel
 
 

@@ -38,6 +38,13 @@ class Borrowed(Kernel):
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         return self.borrowed[name[4:]]().log() if name.startswith("log_") else super().__getattr__(name)
 
+    def take_over(self) -> None:
+        """Become the plain class, with parameters of its own, unless a constraint other than positivity binds them."""
+        if all(type(value.constraint) is gpytorch.constraints.Positive for value in self.borrowed.values()):
+            borrowed, self.__class__ = self._modules.pop("borrowed"), type(self).__bases__[-1]
+            for name, value in borrowed.items():  # type: ignore[union-attr]
+                self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), value.raw.requires_grad))
+
 
 class BorrowedRBF(Borrowed, RBF):
     def __init__(self, source: nn.Module) -> None:
