@@ -43,6 +43,8 @@ class _Card(TorchFunctionMode):
             return self._move(*args, *([] if name == "to" else [name]), **kwargs)
         if name == "as_tensor" and isinstance(args[0], Tensor):
             return self._move(*args, **kwargs)
+        if name == "__deepcopy__":  # its memo holds unrelated tensors
+            return _placed(function(*args), _on_card(args[0]))
         if name == "_parse_to":
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and on_card:

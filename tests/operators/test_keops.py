@@ -11,9 +11,12 @@ import torch
 
 from tests import reference
 from tests.reference import array, relative_error
+from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift import kernel_operator
 from torch_covshift.kernels import RBF, RationalQuadratic
 from torch_covshift.operators import occupancy
+from torch_covshift.operators.entries import RadialEntries
+from torch_covshift.operators.keops import KeopsOperator
 
 pytestmark = pytest.mark.skipif(find_spec("pykeops") is None, reason="pykeops has no build for this system")
 
@@ -37,6 +40,14 @@ def test_few_rows_against_slices_of_the_columns(rows, columns, normal, monkeypat
     expected = (1 + reference.distances(x, z) ** 2 / 2) ** -1 @ array(v)
     found = kernel_operator(RationalQuadratic(), z, x, backend="keops").T @ v
     assert relative_error(found, expected) < 1e-12
+
+
+def test_many_outputs_of_costly_entries_go_to_tiles_on_cuda():
+    x, v, _, _ = reference.problem(n=50, d=40, outputs=200)
+    with simulated_cuda():  # on which KeOps itself cannot run
+        rows = x.to(CUDA) / 8
+        found = KeopsOperator(RadialEntries(rows, rows, torch.float64, RBF.profile)).multiply(v.to(CUDA)).cpu()
+    assert relative_error(found, reference.rbf(32**0.5)(x, x) @ array(v)) < 1e-12
 
 
 def test_threads_share_a_formula(normal):

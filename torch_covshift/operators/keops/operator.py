@@ -52,6 +52,8 @@ class KeopsOperator(TiledOperator):
             return False
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        if self._prefers_tiles(v.shape[1]):
+            return super().multiply(v, team)
         product, rows = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64), team.share(self.shape[0])
         height = rows.stop - rows.start
         if height == 0 or v.numel() == 0:
@@ -66,6 +68,14 @@ class KeopsOperator(TiledOperator):
         return product
 
     def cost(self, outputs: int) -> float:
+        return super().cost(outputs) if self._prefers_tiles(outputs) else self._lazy_cost(outputs)
+
+    def _prefers_tiles(self, outputs: int) -> bool:
+        """KeOps computes the entries again for each group of outputs, where tiles hand all of them to cuBLAS."""
+        many = self.device.type == "cuda" and outputs > _OUTPUT_COUNTS[-1]
+        return many and super().cost(outputs) < self._lazy_cost(outputs)
+
+    def _lazy_cost(self, outputs: int) -> float:
         entry = math.ceil(outputs / _OUTPUT_COUNTS[-1]) * (40 + 5 * self.entries.a.shape[1]) + 2.5 * outputs
         slowdown = _CPU_SLOWDOWN if self.device.type == "cpu" else self.entries.working_dtype.itemsize / 4
         return self.shape.numel() * entry * slowdown
