@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..solvers import Solver
 from .families import Family, default_families, has_units, own_family
 from .likelihood import NoiseModel, learn_kernel
-from .scaling import Link, Scaling, keep_units, label_link, plausible_range, standardise
+from .scaling import Link, Scaling, keep_units, label_limits, label_link, plausible_range, standardise
 from .stacking import stacking_shares
 from .trials import Bench, Trial
 from .validation import gain_over, target_risk
@@ -19,6 +19,7 @@ _EXPONENTS = (0.5, 1.0)
 # Standard errors by which the evidence must favour a change. A flexible kernel seldom gains from weights.
 _PROOF_FOR_PENALTY, _PROOF_FOR_OWN_KERNEL, _PROOF_FOR_FLEXIBLE_KERNEL = 2.0, 1.0, 2.5
 _FEWEST_EFFECTIVE_ROWS = 2.0
+_FEWEST_NESTED_ROWS = 10
 _COMPARED_TARGET_ROWS = 1000
 
 
@@ -62,13 +63,13 @@ class Ensemble:
     members: tuple[Member, ...]
     noise: NoiseModel
     weighting: Weighting
+    limits: tuple[Tensor, Tensor] | None = None  # of the predictions, (k,) each
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) in the user's units to (q, k) in float64."""
         rows = self.scaling(x)
-        return torch.stack([member.choice.share * member(rows) for member in self.members if member.choice.share]).sum(
-            0
-        )
+        mean = torch.stack([each.choice.share * each(rows) for each in self.members if each.choice.share]).sum(0)
+        return mean.clamp(*self.limits) if self.limits else mean
 
     def noise_scale(self, x: Tensor) -> Tensor:
         """(q, 1): the noise's standard deviation, relative to its typical value."""
@@ -97,6 +98,10 @@ def fit_ensemble(
     seed: int,
 ) -> Outcome:
     """Fit x (n, d) and y (n, k) for x_target (m, d), given the truncated ratios ``weights`` (n,)."""
+    if weighting == "doubly_robust" and len(x) < _FEWEST_NESTED_ROWS:
+        raise ValueError(
+            f"weighting='doubly_robust' needs at least {_FEWEST_NESTED_ROWS} rows of x, for folds in folds"
+        )
     if weights is None or not _effective_rows(weights) >= _FEWEST_EFFECTIVE_ROWS:
         weights, method = torch.ones_like(y[:, 0]), "none"
     else:
@@ -117,8 +122,11 @@ def fit_ensemble(
     shares = stacking_shares(unit(torch.stack(residuals) + unit.origin), held_weights.sqrt(), on_target)
     members = tuple(replace(m, choice=replace(m.choice, share=share)) for m, share in zip(members, shares.tolist()))
     averaged = torch.tensordot(shares, torch.stack(residuals), 1)
+    ensemble = Ensemble(scaling, members, candidates[0].learned.noise, decision, label_limits(y) if flexible else None)
+    if ensemble.limits:
+        averaged = y[bench.held] - (y[bench.held] - averaged).clamp(*ensemble.limits)
     errors = (float(target_risk(averaged, by).sqrt()) for by in (held_weights, torch.ones_like(held_weights)))
-    return Outcome(Ensemble(scaling, members, candidates[0].learned.noise, decision), bench.held, averaged, *errors)
+    return Outcome(ensemble, bench.held, averaged, *errors)
 
 
 def _effective_rows(weights: Tensor) -> float:

@@ -28,9 +28,9 @@ def default_families(x: Tensor) -> list[Family]:
     width = x.shape[1]
     reach, gain = 1.35 * math.sqrt(width), math.exp(-1) / math.sqrt(width)
 
-    def near(kernel: nn.Module, *transforms: nn.Module) -> nn.Module:
+    def with_trend(kernel: nn.Module, *transforms: nn.Module, trend: float = 0.35) -> nn.Module:
         warped = Warped(kernel, nn.Sequential(MonotoneWarp(x), *transforms))
-        return (warped + Warped(Linear(), Rescale(x, gain))).to(x.device)
+        return (warped + Warped(Linear(), Rescale(x, trend * gain))).to(x.device)
 
     def matern(nu: float, lengthscale: float) -> nn.Module:
         return Matern(nu, [lengthscale] * width)
@@ -43,9 +43,11 @@ def default_families(x: Tensor) -> list[Family]:
 
     curves = Warped(Linear(), Ramps(x, max(1, min(12, _MOST_RAMPS // width)), 2.5 * gain))
     return [
-        Family("two-scale Matern 3/2, learned metric", near(two_scales(1.0), metric())),
-        Family("Matern 1/2, learned metric", near(0.6 * matern(0.5, 1.0), metric())),
-        Family("two-scale Matern 3/2 and additive curves, on root labels", near(two_scales(reach)) + curves, True),
+        Family("two-scale Matern 3/2, learned metric", with_trend(two_scales(1.0), metric())),
+        Family("Matern 1/2, learned metric", with_trend(0.6 * matern(0.5, 1.0), metric(), trend=1.0)),
+        Family(
+            "two-scale Matern 3/2 and additive curves, on root labels", with_trend(two_scales(reach)) + curves, True
+        ),
     ]
 
 

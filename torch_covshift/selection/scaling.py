@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..kernels.transforms import quantile_knots
 
+_FEWEST_AT_A_CAP = 8
+
 
 def _spread(values: Tensor) -> Tensor:
     """The standard deviation of each column, which is exactly 0 for a constant one and never overflows."""
@@ -22,23 +24,25 @@ class Scaling:
     gain: Tensor
     low: Tensor
     high: Tensor
+    kept: Tensor  # the columns that are passed on
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x.double().clamp(self.low, self.high) - self.centre) * self.gain
+        return ((x.double().clamp(self.low, self.high) - self.centre) * self.gain)[:, self.kept]
 
 
 def keep_units(x: Tensor) -> Scaling:
     zeros = x.new_zeros(x.shape[1], dtype=torch.float64)
-    return Scaling(zeros, zeros + 1, zeros - torch.inf, zeros + torch.inf)
+    return Scaling(zeros, zeros + 1, zeros - torch.inf, zeros + torch.inf, torch.arange(len(zeros), device=x.device))
 
 
 def standardise(x: Tensor, limits: tuple[Tensor, Tensor] | None = None) -> Scaling:
-    """Mean 0 and variance 1 after clamping to ``limits``. A constant column becomes 0 for every row, now or later."""
+    """Mean 0 and variance 1 after clamping to ``limits``. Constant columns are dropped, but for one if all are."""
     plain = keep_units(x)
     low, high = limits or (plain.low, plain.high)
     clamped = x.double().clamp(low, high)
     spread = _spread(clamped)
-    return Scaling(clamped.mean(0), spread.reciprocal().where(spread > 0, 0), low, high)
+    kept = spread.nonzero()[:, 0] if spread.any() else plain.kept[:1]
+    return Scaling(clamped.mean(0), spread.reciprocal().where(spread > 0, 0), low, high, kept)
 
 
 def plausible_range(x: Tensor, x_target: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -55,9 +59,20 @@ def _upper_limit(source: Tensor, target: Tensor) -> Tensor:
     return largest.maximum(source[:, 99].maximum(target[:, 99]) + bulk / 4)
 
 
+def label_limits(y: Tensor) -> tuple[Tensor, Tensor]:
+    """For each output, the least and the greatest label if rows pile up there, as at a cap or at 0; else infinite."""
+    return -_cap(-y), _cap(y)
+
+
+def _cap(y: Tensor) -> Tensor:
+    top = y.amax(0)
+    second = y.where(y < top, -torch.inf).amax(0)
+    return top.where((y == top).sum(0) >= (2 * (y == second).sum(0)).clamp_min(_FEWEST_AT_A_CAP), torch.inf)
+
+
 @dataclass(frozen=True)
 class Link:
-    """Labels as a model sees them: standardised, and with ``root`` after a square root of their height above the lowest."""
+    """Labels as a model sees them: standardised, with ``root`` after a square root of their height above the least."""
 
     root: bool
     origin: Tensor  # (k,), as are the others

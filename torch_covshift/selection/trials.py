@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..ridge import KernelRidge, ridge_path
+from ..runtime.memory import require_memory
 from ..solvers import Cholesky, Exact, Nystrom, Solver
 from .doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
 from .validation import Split, held_out_residuals, held_out_rows, make_splits, part_fitter, shuffled
@@ -19,8 +20,13 @@ _MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost 
 _ENOUGH_HELD_ROWS = 2000
 
 
-def solver_for(count: int, seed: int) -> Solver:
-    return Exact() if count <= MOST_EXACT_ROWS else Nystrom(NYSTROM_CENTERS, seed=seed)
+def solver_for(x: Tensor, given: Solver | None, seed: int) -> Solver:
+    """The solver for these rows. A dense one that cannot hold them is refused now, before kernels are learned."""
+    if isinstance(given, Cholesky):
+        require_memory(
+            16 * len(x) ** 2, x.device, f"solvers.Cholesky on {len(x):,} rows", "use solvers.ConjugateGradient"
+        )
+    return given or (Exact() if len(x) <= MOST_EXACT_ROWS else Nystrom(NYSTROM_CENTERS, seed=seed))
 
 
 @dataclass(frozen=True)

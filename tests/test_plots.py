@@ -1,0 +1,51 @@
+import io
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+
+import torch_covshift as cs
+
+matplotlib.use("agg")
+
+NAME = r"$\price in $ {0} <b>"
+RANDOM = np.random.default_rng(3)
+X, Z = (pd.DataFrame(RANDOM.normal([shift, 0], size=(200, 2)), columns=[NAME, "steady"]) for shift in (0, 1))
+
+
+@pytest.fixture(scope="module")
+def model():
+    yield cs.ShiftRegressor().fit(X, X + RANDOM.normal(size=X.shape), Z)
+    pyplot.close("all")
+
+
+def test_column_names_stay_text(model):
+    figure = cs.plots.summary(model, Z, Z)
+    figure.savefig(io.BytesIO(), format="png")  # the name is no valid formula, so parsing it would raise
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["steady", NAME]
+    assert repr(NAME) in str(model.report)
+    assert "steady" not in str(model.report)
+
+
+def test_the_pictures_show_the_fit(model):
+    assert sum(bar.get_height() for bar in cs.plots.weights(model).axes[0].patches) == 200
+    dots = cs.plots.selection(model).axes[0].lines[1::2]
+    assert [dot.get_xdata()[0] for dot in dots] == [kernel.penalty for kernel in model.report.kernels]
+    figure, ax = pyplot.subplots()
+    assert cs.plots.intervals(model, Z[:50], output=1, ax=ax) is figure
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), np.sort(model.predict(Z[:50])[:, 1]))
+
+
+def test_infinite_intervals_are_shown_as_such(model):
+    legend = cs.plots.intervals(model, Z, coverage=0.9999).axes[0].get_legend()
+    assert "infinite (100%)" in [text.get_text() for text in legend.get_texts()]
+
+
+def test_without_a_target():
+    model = cs.ShiftRegressor(cs.kernels.Linear()).fit(X, X.steady)
+    assert "no target rows" in str(model.report)
+    assert sum(bar.get_height() for bar in cs.plots.weights(model).axes[0].patches) == 200
+    with pytest.raises(ValueError, match="without x_target"):
+        cs.plots.shift(model)
