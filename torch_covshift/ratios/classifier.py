@@ -15,6 +15,7 @@ from .network import cross_fit
 from .samples import Samples, Units, blocks
 
 _TUNING_ROWS = 8_000  # of each sample
+_STEEPEST = 1.2  # a steeper calibration would undo the shrinkage that keeps noise out of the scores
 _LARGEST_LOG = 30.0  # sums and squares of ratios stay finite in float32
 
 
@@ -66,7 +67,7 @@ class Classifier(Ratio):
         else:
             score, held_out = cross_fit(self.network, samples, units, self.learning_rate, self.seed)
         source, target = held_out.split([len(samples.source), len(samples.target)])
-        function = Calibrated(score, *calibrate(source, target, 1.2))
+        function = Calibrated(score, *calibrate(source, target, _STEEPEST))
         return function, function.ratios(source)
 
 

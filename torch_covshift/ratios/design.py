@@ -9,6 +9,7 @@ from torch import Tensor
 from ..features import Nystrom
 from ..features.base import Basis
 from ..kernels import RBF
+from .samples import generator, subsample
 
 _CELLS = 512
 _STRETCH = 300.0  # cells are even in log(1 + 300 |u|), which resolves the bulk of a feature with a very long tail
@@ -72,13 +73,13 @@ class Design:
 
 def build_design(u: Tensor, seed: int) -> Design:
     """The design for the rows of both samples, in common units."""
-    count, width = u.shape
+    width = u.shape[1]
     variances, axes = torch.linalg.eigh(torch.atleast_2d(u.T.cov()))
     variances, axes = variances[-_PRODUCT_AXES:], axes[:, -_PRODUCT_AXES:]
     axes = axes / variances.sum().clamp_min(1).sqrt()
     curves = max(2, min(_MOST_CURVES, _CURVE_COLUMNS // width))
-    kernel = RBF(0.6 * math.sqrt(width))
-    basis = Nystrom(kernel, min(_CENTERS, count), "uniform", seed).fit(u).state.basis
+    kernel, centers = RBF(0.6 * math.sqrt(width)), subsample(u, _CENTERS, generator(seed, "centers"))
+    basis = Nystrom(kernel, centers=centers).fit(centers).state.basis
     return Design(curves, _fit_ranks(u), axes, basis)
 
 

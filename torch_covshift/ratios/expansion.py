@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
@@ -16,7 +16,7 @@ from ..linalg.blas import gram
 from ..state import frozen_copy
 from .base import Function, Ratio
 from .diagnostics import FALSE_ALARMS, marginal_tests
-from .samples import FOLDS, Samples, Units, blocks, deal, shuffled
+from .samples import FOLDS, Samples, Units, blocks, deal, generator, shuffled
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
@@ -42,18 +42,23 @@ class Folded:
     columns: Tensor  # (rows, k)
     fold: Tensor  # (rows,), where FOLDS marks a row that is never held out
 
+    @cached_property
+    def parts(self) -> list[tuple[Tensor, Tensor]]:
+        """The row numbers and the columns of each fold."""
+        indices = [(self.fold == number).nonzero()[:, 0] for number in range(FOLDS + 1)]
+        return [(index, self.columns.index_select(0, index)) for index in indices]
+
     def moments(self, second: bool = False) -> Tensor:
         """(FOLDS + 1, k[, k]): the mean row, or outer product, without each fold and lastly over all rows."""
-        parts = (self.columns[self.fold == number] for number in range(FOLDS + 1))
-        sums = torch.stack([gram(part.T) if second else part.sum(0) for part in parts])
+        sums = torch.stack([gram(part.T) if second else part.sum(0) for _, part in self.parts])
         kept = sums.sum(0) - torch.cat([sums[:-1], torch.zeros_like(sums[:1])])
         return kept / (kept[:, :1, :1] if second else kept[:, :1])
 
     def held_out(self, coefficients: Tensor) -> Tensor:
         """(rows, c): each row's value under the (FOLDS + 1, k, c) coefficients that were fitted without it."""
         values = self.columns.new_empty(len(self.fold), coefficients.shape[2])
-        for number, fitted in enumerate(coefficients):
-            values[self.fold == number] = self.columns[self.fold == number] @ fitted
+        for (index, part), fitted in zip(self.parts, coefficients):
+            values[index] = part @ fitted
         return values
 
 
@@ -61,7 +66,7 @@ class KernelRatio(Ratio):
     """Tries each lengthscale and penalty on some of the rows, then fits the best to all of them."""
 
     bound = math.inf
-    penalties: Sequence[float] = (1e3, *(10 ** (-step / 2) for step in range(10)))  # the first gives a constant
+    penalties: Sequence[float] = (1e3, *(5.0**-step for step in range(1, 8)))  # the first gives a constant
     tuning_rows = 10_000  # of each sample
 
     def __init__(self, lengthscale: float | None, penalty: float | None, num_centers: int, seed: int) -> None:
@@ -113,12 +118,12 @@ class KernelRatio(Ratio):
 
     def _center_rows(self, samples: Samples) -> Tensor:
         count = len(samples.target)
-        return shuffled(count, np.random.default_rng(self.seed), samples.target.device)[
+        return shuffled(count, generator(self.seed, "centers"), samples.target.device)[
             : min(self.num_centers, count // 2)
         ]
 
     def _folded(self, samples: Samples, units: Units, basis: Basis) -> tuple[Folded, Folded]:
-        random, parts = np.random.default_rng([self.seed, 1]), []
+        random, parts = generator(self.seed, "folds"), []
         for rows in (samples.source, samples.target):
             columns = rows.new_ones(len(rows), 1 + len(basis), dtype=torch.float64)
             width = rows.shape[1] + len(basis)
@@ -132,9 +137,12 @@ class KernelRatio(Ratio):
 def _candidate_lengthscales(samples: Samples, units: Units) -> list[Tensor]:
     """A range over all features, and one over those that shifted, which many idle features would otherwise drown."""
     live, shifted = units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
-    subsets = [live, shifted] if 0 < 2 * int(shifted.sum()) <= int(live.sum()) else [live]
-    distances = [(2 * subset.double().sum().clamp_min(1)).sqrt().where(subset, _IGNORED) for subset in subsets]
-    return [distance * factor for distance in distances for factor in _LENGTHSCALES]
+
+    def grid(subset: Tensor) -> list[Tensor]:
+        distance = (2 * subset.double().sum().clamp_min(1)).sqrt().where(subset, _IGNORED)
+        return [distance * factor for factor in _LENGTHSCALES]
+
+    return grid(live)[1::2] + grid(shifted) if 0 < 2 * int(shifted.sum()) <= int(live.sum()) else grid(live)
 
 
 def squared_losses(source: Tensor, target: Tensor, alpha: float = 0.0) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ class Samples:
 
     def at_most(self, size: int, seed: int = 0) -> "Samples":
         """Up to ``size`` random rows of each."""
-        random = np.random.default_rng(seed)
+        random = generator(seed, "subsample")
         return Samples(subsample(self.source, size, random), subsample(self.target, size, random), self.columns)
 
 
@@ -44,6 +44,11 @@ def as_samples(source: Data, target: Data) -> Samples:
             raise ValueError(f"{name} has no rows")
     dtype = x.dtype if x.dtype == z.dtype else torch.float32
     return Samples(x.to(dtype), z.to(x.device, dtype), columns)
+
+
+def generator(seed: int, purpose: str) -> np.random.Generator:
+    """A stream for each purpose, none of which is the ``default_rng(seed)`` that may have made the user's data."""
+    return np.random.default_rng([seed, *purpose.encode()])
 
 
 def shuffled(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
