@@ -111,6 +111,23 @@ def regressor(x, y, weights, target):
     return torch.stack([model.predict(target), *model.interval(target)])
 
 
+@case(cs.ShiftRegressor)
+def doubly_robust_regressor(x, y, weights, target):
+    return cs.ShiftRegressor(kernel=Matern(), weighting="doubly_robust").fit(x, y, target).predict(target)
+
+
+@case(cs.KernelRidge)
+def host_batches(x, y, weights, target):
+    batches = list(zip(*(part.cpu().split(100) for part in (x, y, weights))))
+    return cs.KernelRidge(RBF(), solver=Nystrom(40)).fit(batches, device=x.device).predict(target)
+
+
+@case(cs.ratios.Known)
+def known_ratio(x, y, weights, target):
+    source, shifted = (torch.distributions.Normal(x.new_tensor(mean), x.new_tensor(1.0)) for mean in (0.0, 0.4))
+    return cs.ratios.Known(source=source, target=shifted)(x[:, 0])
+
+
 @case()
 def learned_kernel(x, y, weights, target):
     return cs.selection.learn_kernel(RBF([1.0] * 3), x, y, steps=3).kernel(x, target)
