@@ -26,7 +26,7 @@ def problem(count, dtype=torch.float32):
 
 
 def forward_fit(count):
-    x, y, query, _ = problem(count)
+    x, y, _, _ = problem(count)
     model = cs.KernelRidge(cs.kernels.RBF(LENGTHSCALE), PENALTY, intercept=False)
     return timed(lambda: model.fit(x, y), budget=6)[0], None
 

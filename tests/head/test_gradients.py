@@ -1,5 +1,7 @@
 """RidgeHead's gradients against finite differences and against autograd through a dense solve."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,9 @@ TIGHT = {"tol": 1e-13}
 SOLVERS = [
     None,
     Cholesky(),
-    *(ConjugateGradient(backend=backend, max_rank=4, **TIGHT) for backend in ("auto", "fused", "tiled", "keops")),
+    ConjugateGradient(),
+    *(ConjugateGradient(backend=backend, max_rank=4, **TIGHT) for backend in ("auto", "fused", "tiled")),
+    *(ConjugateGradient(backend=backend, tol=1e-12) for backend in ("keops", "triton")),
     *(Nystrom(5, rule) for rule in ("auto", "uniform", "weighted", "target")),
     Nystrom(50),
     Nystrom(5, backend="fused", method="cg", **TIGHT),
@@ -146,4 +150,21 @@ def test_float32_gradients_are_accurate_at_the_default_tolerance(penalty, max_ra
     wide = [part.detach().double().requires_grad_() for part in (*inputs, head.kernel.log_lengthscale)]
     found = torch.autograd.grad(head(*inputs).square().sum(), [*inputs, head.kernel.log_lengthscale])
     expected = torch.autograd.grad(by_dense_autograd(*wide).square().sum(), wide)
+    assert max(map(relative_error, found, expected)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [partial(Nystrom, 60), partial(Nystrom, 400), partial(RandomFeatures, 200)],
+    ids=["few", "dependent", "waves"],
+)
+def test_iterative_feature_solvers_have_the_gradients_of_direct_ones(make, device):
+    x, y, weights, query = problem(2500, dtype=torch.float32, device=device)
+    kernel, inputs = RBF(1.5).to(device), [part.requires_grad_() for part in (x, y, query, weights)]
+    found, expected = (
+        torch.autograd.grad(
+            cs.RidgeHead(kernel, 1e-4, make(method=method))(*inputs).square().sum(), [*inputs, kernel.log_lengthscale]
+        )
+        for method in ("cg", "direct")
+    )
     assert max(map(relative_error, found, expected)) < 5e-3

@@ -15,6 +15,7 @@ from torch import nn
 import torch_covshift as cs
 from tests import reference
 from tests.reference import problem, relative_error
+from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
 from torch_covshift.solvers.conjugate_gradient import DualSystem
 from torch_covshift.solvers.exact import MOST_DENSE_ROWS
@@ -145,6 +146,17 @@ def test_autocast_half_input_and_default_device_change_nothing(solver, device):
         torch.testing.assert_close(loss_and_gradient(head, x.float(), y, query.float()), expected)
         torch.testing.assert_close(head(x, y, query).square().sum(), expected[0])
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("solver", EACH, ids=repr)
+def test_no_step_leaves_a_simulated_card(solver):
+    x, y, _, query = problem(80)
+    expected = loss_and_gradient(cs.RidgeHead(cs.kernels.RBF(), solver=solver), x, y, query)[0]
+    with simulated_cuda():
+        found = cs.RidgeHead(cs.kernels.RBF(), solver=solver)(x.to(CUDA), y.to(CUDA), query.to(CUDA))
+        assert found.device == CUDA
+        found = found.cpu()
+    assert relative_error(found.square().sum(), expected) < 1e-3
 
 
 @pytest.mark.parametrize("solver", [None, ConjugateGradient()], ids=repr)

@@ -14,6 +14,7 @@ from .implicit import attach
 from .task import Task
 
 _MOST_STORED_ROWS = 4096  # the system lives until the backward pass, so it may not hold a large matrix
+_MOST_FLOAT64_ROWS = 256  # so few gain nothing from float32, whose rounding would drown finite differences
 _COEFFICIENT_SLACK = 2.0  # how much less accurate than the predictions the coefficients may be
 _FLOAT32_ERROR = 1e-7  # of a kernel entry; large coefficients of opposite signs amplify it
 _LARGEST_GRADIENT_ERROR = 2e-4
@@ -44,6 +45,8 @@ class _System(DualSystem):
 
     def __init__(self, problem: Problem, solver: ConjugateGradient) -> None:
         super().__init__(problem, solver)
+        if problem.rows.dtype == torch.float64 and problem.rows.count <= _MOST_FLOAT64_ROWS:
+            self.raise_precision()
         self._weights, self._shift = self.rows.weights[:, None], problem.shifts[0]
         self._diagonal = diagonal(problem.kernel, self.rows.x.double())[:, None]
 

@@ -14,7 +14,7 @@ from ..features.fourier import draw_fourier, stationary_terms
 from ..features.nystrom import draw_nystrom
 from ..kernels import Warped
 from ..linalg.shifted import ShiftedInverse
-from ..operators import build_operator
+from ..operators import KernelOperator, build_operator
 from ..rows import Rows, as_rows
 from ..solvers import Nystrom, Problem, RandomFeatures
 from ..solvers.design import Design
@@ -95,14 +95,30 @@ class _Inverse:
 def _predict(
     inverse: _Inverse, kernel: nn.Module, centers: Tensor, norm_matrix: Callable[[Tensor], Tensor], task: Task
 ) -> Tensor:
-    # Coefficients of nearly dependent columns are large and cancel, so all products are in float64.
-    solution, backend = inverse.fit(), inverse.solver.backend
+    def operator(rows: Tensor, others: Tensor = centers) -> KernelOperator:
+        # Coefficients of nearly dependent columns are large and cancel, so all products are in float64.
+        return build_operator(kernel, rows, others, torch.float64, inverse.solver.backend)
+
+    solution, mixing = inverse.fit(), inverse.design.basis.mixing
+    coefficients, bias = solution[:-1], solution[-1]
     if torch.is_grad_enabled():
-        columns = build_operator(kernel, task.x, centers, torch.float64, backend)
-        pull = task.weights * (task.y - solution[-1] - columns.apply(solution[:-1]))
-        slope = columns.T.apply(pull) - task.shift * norm_matrix(solution[:-1])
+        # Moving nearly dependent centres mostly remixes their columns. That changes no prediction, but would amplify
+        # the solver's residual, so it is undone to first order: each column keeps its values at the present centres.
+        anchors = operator(centers.detach()) if mixing.ndim == 2 else None
+        drift = 0 if anchors is None else mixing @ (mixing.T @ _change(anchors.apply(coefficients)))
+        columns, held = operator(task.x), coefficients - drift
+        pull = task.weights * (task.y - bias - columns.apply(held))
+        slope = columns.T.apply(pull) - task.shift * norm_matrix(held)
+        if anchors is not None:
+            slope = slope - _change(anchors.T.apply(mixing @ (mixing.T @ slope.detach())))
         solution = attach(solution, [torch.cat([slope, pull.sum(0, keepdim=True)])], inverse.adjoint)
-    return build_operator(kernel, task.query, centers, torch.float64, backend).apply(solution[:-1]) + solution[-1]
+        coefficients, bias = solution[:-1] - drift, solution[-1]
+    return operator(task.query).apply(coefficients) + bias
+
+
+def _change(values: Tensor) -> Tensor:
+    """Zeros with the gradient of ``values``."""
+    return values - values.detach()
 
 
 def _numbered(x: Tensor) -> Tensor:

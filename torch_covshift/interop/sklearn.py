@@ -35,8 +35,8 @@ class _Estimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _adopt(self, trial: "_Estimator") -> Self:
         """Validation records the columns as it goes, so a fit runs on a clone: a failed one changes nothing."""
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update({name: value for name, value in vars(trial).items() if name.endswith("_")})
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update({name: value for name, value in vars(trial).items() if name.endswith("_")})
         return self
 
 

@@ -41,8 +41,10 @@ class Borrowed(Kernel):
     def take_over(self) -> None:
         """Become the plain class, with parameters of its own, unless a constraint other than positivity binds them."""
         if all(type(value.constraint) is gpytorch.constraints.Positive for value in self.borrowed.values()):
-            borrowed, self.__class__ = self._modules.pop("borrowed"), type(self).__bases__[-1]
-            for name, value in borrowed.items():  # type: ignore[union-attr]
+            borrowed = self.borrowed
+            del self.borrowed
+            self.__class__ = type(self).__bases__[-1]
+            for name, value in borrowed.items():
                 self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), value.raw.requires_grad))
 
 
