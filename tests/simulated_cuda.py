@@ -87,7 +87,7 @@ class _Card(TorchFunctionMode):
 
 @contextmanager
 def simulated_cuda(free_bytes=2**33):
-    """Inside the block, tensors can be moved to `CUDA`. The value counts ``waits``, and the bytes of the ``largest``."""
+    """Lets tensors move to `CUDA`. The value counts ``waits``, and the bytes of the ``largest`` tensor."""
     queries = {
         "mem_get_info": lambda device: (free_bytes, free_bytes),
         "memory_reserved": lambda device: 0,
