@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .inputs import Columns, Data, as_features, as_labels, as_weights, column_names
+from .runtime.randomness import random_stream
 from .runtime.team import ALONE, Team
 
 _BATCH_VALUES = 2**22  # of x and y together, in one batch read from disk or sent to a device
@@ -20,6 +21,14 @@ class Batch(NamedTuple):
     x: Tensor  # (n, d), in the user's precision
     y: Tensor  # (n,) or (n, k) as given, and (n, k) from `Rows`; float64
     weights: Tensor  # (n,), float64
+
+
+def by_weight(batch: Batch) -> Tensor:
+    return batch.weights
+
+
+def evenly(batch: Batch) -> Tensor:
+    return batch.weights.sign()
 
 
 @dataclass(frozen=True)
@@ -52,22 +61,22 @@ class Rows:
         """A copy of every rank's rows."""
         return Batch(*(self.team.gather(part) for part in _concatenate(self)))
 
-    def sample(self, size: int, seed: int, by_weight: bool = True) -> tuple[Tensor, Tensor]:
+    def sample(self, size: int, seed: int, importance: Callable[[Batch], Tensor] = by_weight) -> tuple[Tensor, Tensor]:
         """Up to ``size`` distinct rows of x in order of priority, and weights under which their sums are unbiased.
 
-        This is priority sampling: heavy rows are always kept, and the draw does not depend on batches or ranks.
+        This is priority sampling: important rows are always kept, and the draw does not depend on batches or ranks.
         """
-        random = np.random.Generator(np.random.PCG64(seed).advance(self.first))
+        random = random_stream(seed, "rows")
+        random.bit_generator.advance(self.first)  # type: ignore[attr-defined]
         kept: list[Tensor] = []
-        for x, _, weights in self:
-            noise = 1 - torch.from_numpy(random.random(len(x))).to(self.device)
-            best = _highest([(weights if by_weight else weights.sign()) / noise, x, weights], size + 1)
+        for batch in self:
+            scores, noise = importance(batch), 1 - torch.from_numpy(random.random(len(batch.x))).to(self.device)
+            best = _highest([scores / noise, scores, batch.x, batch.weights], size + 1)
             kept = _highest([torch.cat(pair) for pair in zip(kept, best)], size + 1) if kept else best
-        priority, x, weights = _highest([self.team.gather(part) for part in kept], size + 1)
+        priority, scores, x, weights = _highest([self.team.gather(part) for part in kept], size + 1)
         cutoff = priority[size] if len(priority) > size else priority.new_zeros(())
         size = min(size, int(priority.count_nonzero()))
-        weights = weights.maximum(cutoff) if by_weight else weights * cutoff.clamp_min(1)
-        return x[:size], weights[:size]
+        return x[:size], weights[:size] * (cutoff / scores[:size]).clamp_min(1)
 
     def as_features(self, data: Data, name: str) -> Tensor:
         """Other rows with the same columns, on the same device."""

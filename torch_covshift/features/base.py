@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..inputs import Columns, Data, as_features, like_input
 from ..kernels.base import as_kernel, check_kernel
 from ..kernels.pairs import Pairs
-from ..linalg.blas import matmul
+from ..linalg.blas import lower_matmul, matmul
 from ..rows import Rows, as_rows
 from ..runtime.precision import full_precision
 from ..state import Model, frozen_copy
@@ -38,8 +38,9 @@ class Basis:
         return matmul(self.mixing, weights) if self.mixing.ndim == 2 else self.mixing[:, None] * weights
 
     def mix(self, sums: Tensor) -> Tensor:
-        """mixing.T @ sums: from (m, k) sums over kernel columns to sums over features."""
-        return matmul(self.mixing.T, sums) if self.mixing.ndim == 2 else self.mixing[:, None] * sums
+        """mixing.T @ sums: from (m, k) sums over kernel columns to sums over features, in the dtype of ``sums``."""
+        mixing = self.mixing.to(sums.dtype)
+        return lower_matmul(mixing.T, sums) if mixing.ndim == 2 else mixing[:, None] * sums
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from ..inputs import Data, one_of
 from ..kernels.pairs import diagonal
 from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
-from ..rows import Rows
+from ..rows import Rows, by_weight, evenly
+from ..runtime.randomness import random_stream
+from ..runtime.team import Team
 
 RULES = ("auto", "uniform", "weighted", "pivoted", "target")
 
-_POOL_PER_CENTER = 4
+_POOL_PER_CENTER = 3
 _SMALLEST_PIVOT = 1e-11  # of k(x, x); a centre that adds less is a combination of the others but for rounding
 
 
@@ -30,12 +32,12 @@ def choose_centers(
         if len(centers) == 0:
             raise ValueError("centers has no rows")
     elif rule in ("uniform", "weighted"):
-        centers = rows.sample(count, seed, by_weight=rule == "weighted")[0]
+        centers = rows.sample(count, seed, by_weight if rule == "weighted" else evenly)[0]
     else:
         if rule == "target" and target is None:
             raise ValueError("centers='target' needs the target rows: pass x_target to fit")
         pool, mass = _pool(rows, None if rule == "pivoted" else target, _POOL_PER_CENTER * count, seed)
-        centers = pool[_pivots(kernel, pool, mass, count, seed)]
+        centers = pool[_pivots(kernel, pool, mass, count, seed, rows.team)]
     centers = _independent(kernel, centers)
     # Ranks with different hardware may round differently, so all take the first one's choice.
     return rows.team.gather(centers if rows.team.rank == 0 else centers[:0])
@@ -46,17 +48,17 @@ def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tens
     pool, mass = rows.sample(size, seed)
     if target is None:
         return pool, mass
-    generator = torch.Generator().manual_seed(seed)
-    target = rows.team.gather(target[torch.randperm(len(target), generator=generator, device="cpu")[: size // 2]])
+    picks = torch.from_numpy(random_stream(seed, "target centres").permutation(len(target))[: size // 2])
+    target = rows.team.gather(target[picks.to(target.device)])
     return torch.cat([pool, target]), torch.cat([mass, (mass.sum() / max(1, len(target))).expand(len(target))])
 
 
-def _pivots(kernel: nn.Module, pool: Tensor, mass: Tensor, count: int, seed: int) -> Tensor | slice:
+def _pivots(kernel: nn.Module, pool: Tensor, mass: Tensor, count: int, seed: int, team: Team) -> Tensor | slice:
     if len(pool) <= count:
         return slice(None)
     block = build_operator(kernel, pool, pool, torch.float64).block
-    cholesky = PivotedCholesky(block, diagonal(kernel, pool.double()), mass.sqrt(), count, torch.float64, seed)
-    while cholesky.grow(max(16, min(256, count // 6))):
+    cholesky = PivotedCholesky(block, diagonal(kernel, pool.double()), mass.sqrt(), count, torch.float64, seed, team)
+    while cholesky.grow(max(16, min(200, count // 6))):
         pass
     return cholesky.pivots if cholesky.rank else slice(1)
 

@@ -13,6 +13,7 @@ from ..kernels.bases import Waves
 from ..kernels.stationary import Radial, Stationary
 from ..rows import Rows
 from ..runtime.memory import require_memory
+from ..runtime.randomness import random_stream
 from ..runtime.threads import split
 from .base import Basis, FeatureMap
 
@@ -60,7 +61,7 @@ def stationary_terms(kernel: nn.Module) -> list[tuple[Tensor | float, Stationary
 
 def draw_fourier(kernel: nn.Module, origin: Tensor, count: int, orthogonal: bool, seed: int) -> Basis:
     """``count`` waves around ``origin`` (d,), differentiable in the kernel's scales and lengthscales."""
-    terms, random, width = stationary_terms(kernel), np.random.default_rng(seed), len(origin)
+    terms, random, width = stationary_terms(kernel), random_stream(seed, "frequencies"), len(origin)
     require_memory(40 * count * width, origin.device, f"{count:,} random features", "use fewer")
     if count < len(terms):
         raise ValueError(f"num_features must be at least {len(terms)}, one for each term of the kernel")

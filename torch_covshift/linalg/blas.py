@@ -34,6 +34,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return product
 
 
+def lower_matmul(lower: Tensor, b: Tensor) -> Tensor:
+    """lower @ b for a lower triangular matrix, skipping most of its zeros."""
+    if len(lower) < 512:
+        return matmul(lower, b)
+    return torch.cat([matmul(lower[rows, : rows.stop], b[: rows.stop]) for rows in split(len(lower), 5)])
+
+
 def gram(a: Tensor) -> Tensor:
     """a @ a.T in float64, for a of shape (r, n). Summing in parts keeps float32 rounding from growing with n."""
     rank, length = a.shape

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.memory import allocate
+from ..runtime.randomness import random_stream
 from ..runtime.team import ALONE, Team
 from ..runtime.threads import serial_blas
 from .blas import matmul
@@ -26,7 +27,7 @@ def greedy_cholesky(matrix: Tensor, floor: float, limit: int) -> tuple[Tensor, T
 
 
 def tapered(spread: Tensor) -> Tensor:
-    """Scales that leave a diagonal falling slightly, so that order breaks ties between pivots, and rounding does not."""
+    """Scales that leave a diagonal falling slightly, so that order, not rounding, breaks ties between pivots."""
     return spread * torch.linspace(1, 1.01, len(spread), dtype=spread.dtype, device=spread.device)
 
 
@@ -47,7 +48,7 @@ class PivotedCholesky:
         team: Team = ALONE,
     ) -> None:
         self._block, self._scale, self._team = block, scale, team
-        self._random = np.random.default_rng(seed)
+        self._random = random_stream(seed, "pivots")
         self._own = team.share(len(scale))
         self._diagonal = diagonal.double() * scale**2
         self._storage = allocate(max_rank, len(scale[self._own]), dtype=dtype, device=scale.device)

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..features import Nystrom
 from ..features.base import Basis
 from ..kernels import RBF
-from .samples import generator, subsample
+from ..runtime.randomness import random_stream
+from .samples import subsample
 
 _CELLS = 512
 _STRETCH = 300.0  # cells are even in log(1 + 300 |u|), which resolves the bulk of a feature with a very long tail
@@ -78,7 +79,7 @@ def build_design(u: Tensor, seed: int) -> Design:
     variances, axes = variances[-_PRODUCT_AXES:], axes[:, -_PRODUCT_AXES:]
     axes = axes / variances.sum().clamp_min(1).sqrt()
     curves = max(2, min(_MOST_CURVES, _CURVE_COLUMNS // width))
-    kernel, centers = RBF(0.6 * math.sqrt(width)), subsample(u, _CENTERS, generator(seed, "centers"))
+    kernel, centers = RBF(0.6 * math.sqrt(width)), subsample(u, _CENTERS, random_stream(seed, "centers"))
     basis = Nystrom(kernel, centers=centers).fit(centers).state.basis
     return Design(curves, _fit_ranks(u), axes, basis)
 

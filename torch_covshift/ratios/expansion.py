@@ -13,10 +13,11 @@ from ..features.base import Basis
 from ..inputs import positive_integer, positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
+from ..runtime.randomness import random_stream
 from ..state import frozen_copy
 from .base import Function, Ratio
 from .diagnostics import FALSE_ALARMS, marginal_tests
-from .samples import FOLDS, Samples, Units, blocks, deal, generator, shuffled
+from .samples import FOLDS, Samples, Units, blocks, deal, shuffled
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
@@ -118,12 +119,12 @@ class KernelRatio(Ratio):
 
     def _center_rows(self, samples: Samples) -> Tensor:
         count = len(samples.target)
-        return shuffled(count, generator(self.seed, "centers"), samples.target.device)[
+        return shuffled(count, random_stream(self.seed, "centers"), samples.target.device)[
             : min(self.num_centers, count // 2)
         ]
 
     def _folded(self, samples: Samples, units: Units, basis: Basis) -> tuple[Folded, Folded]:
-        random, parts = generator(self.seed, "folds"), []
+        random, parts = random_stream(self.seed, "folds"), []
         for rows in (samples.source, samples.target):
             columns = rows.new_ones(len(rows), 1 + len(basis), dtype=torch.float64)
             width = rows.shape[1] + len(basis)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..runtime.randomness import random_stream
 from ..state import frozen_copy
-from .samples import FOLDS, Samples, Units, generator, shuffled
+from .samples import FOLDS, Samples, Units, shuffled
 
 _BATCH = 256
 _PATIENCE = 5  # rounds without a better validation loss
@@ -42,7 +43,7 @@ def cross_fit(
     )
     _check(frozen_copy(network, device), u[:2])
     labels = (torch.arange(n + m, device=device) >= n).double()
-    random = generator(seed, "training")
+    random = random_stream(seed, "training")
     # Dealing each sample out in turn gives every fold, and every tenth within it, the same share of target rows.
     order = torch.cat([shuffled(n, random, device), n + shuffled(m, random, device)])
     fold, scores, networks = torch.arange(n + m, device=device) % FOLDS, torch.empty_like(labels), []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, column_names
+from ..runtime.randomness import random_stream
 
 FOLDS = 5
 
@@ -31,7 +32,7 @@ class Samples:
 
     def at_most(self, size: int, seed: int = 0) -> "Samples":
         """Up to ``size`` random rows of each."""
-        random = generator(seed, "subsample")
+        random = random_stream(seed, "subsample")
         return Samples(subsample(self.source, size, random), subsample(self.target, size, random), self.columns)
 
 
@@ -44,11 +45,6 @@ def as_samples(source: Data, target: Data) -> Samples:
             raise ValueError(f"{name} has no rows")
     dtype = x.dtype if x.dtype == z.dtype else torch.float32
     return Samples(x.to(dtype), z.to(x.device, dtype), columns)
-
-
-def generator(seed: int, purpose: str) -> np.random.Generator:
-    """A stream for each purpose, none of which is the ``default_rng(seed)`` that may have made the user's data."""
-    return np.random.default_rng([seed, *purpose.encode()])
 
 
 def shuffled(count: int, random: np.random.Generator, device: torch.device) -> Tensor:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = min(
+            free + torch.cuda.memory_reserved(device), torch.cuda.get_per_process_memory_fraction(device) * total
+        )
+        return int(allowed) - torch.cuda.memory_allocated(device)
     return int(psutil.virtual_memory().available)
 
 

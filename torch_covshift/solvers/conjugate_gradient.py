@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..inputs import positive_integer
 from ..kernels.pairs import diagonal
 from ..operators import KernelOperator, build_operator
 from ..operators.choose import for_repeated_use
@@ -28,6 +29,11 @@ class ConjugateGradient(IterativeSolver):
     """
 
     max_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_rank is not None:
+            positive_integer(self.max_rank, "max_rank")
 
     def solve(self, problem: Problem) -> Solution:
         if problem.leave_one_out:

@@ -45,24 +45,27 @@ class Design:
             sums += operator.multiply_twice(coefficients, batch.weights, offset)
         return self.basis.mix(self.team.sum(sums))
 
-    def gram(self, parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    def gram(self, parts: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype = torch.float64) -> Tensor:
         """Phi.T W Phi over the ranks' pairs of rows and weights."""
         total = self.mean.new_zeros(len(self.basis), len(self.basis))
         with progress_bar("feature products", unit=" rows") as bar:
             for x, weights in parts:
-                for rows, features in self._strips(x):
-                    total += gram(features.mul_(weights[rows].sqrt()))
+                for rows, features in self._strips(x, dtype):
+                    total += gram(features.mul_(weights[rows].sqrt().to(dtype)))
                     bar.update(features.shape[1])
         return self.team.sum(total)
 
     def features(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """This rank's rows of Phi in strips (s, m), with their offset labels and weights."""
         for x, y, weights in self.problem.rows:
-            for rows, features in self._strips(x):
+            for rows, features in self._strips(x, torch.float64):
                 yield features.T, y[rows] - self.problem.label_offset, weights[rows]
 
-    def _strips(self, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        operator, step = self.operator(x, torch.float64), max(2048, _STRIP_ENTRIES // len(self.basis))
+    def strip(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The (m, s) transpose of Phi on the rows x."""
+        return self.basis.mix(self.operator(x, dtype).block().T).sub_(self.mean.to(dtype))
+
+    def _strips(self, x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        step = max(2048, _STRIP_ENTRIES // len(self.basis))
         for start in range(0, len(x), step):
-            rows = slice(start, start + step)
-            yield rows, self.basis.mix(operator.block(rows).T).sub_(self.mean)
+            yield slice(start, start + step), self.strip(x[start : start + step], dtype)

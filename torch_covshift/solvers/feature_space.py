@@ -13,11 +13,10 @@ from ..linalg.shifted import ShiftedInverse
 from ..runtime.memory import require_memory
 from .base import Problem, Solution, relative_residual
 from .design import Design
-from .iteration import IterativeSolver, System
-from .probes import probe_points, relative_change
+from .iteration import IterativeSolver
+from .primal import SAMPLE_PER_FEATURE, PrimalSystem
 
-_SAMPLE_PER_FEATURE = 4
-_EXPECTED_ITERATIONS = 30
+_EXPECTED_ITERATIONS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,57 +85,5 @@ def _direct_is_cheaper(design: Design) -> bool:
     columns = design.rhs.shape[1] * len(problem.penalties) ** 0.5
     operator = next((operator for operator, _ in design.batches(torch.float32)), None)
     pass_per_row = max(design.team.collect(operator.cost(2 * columns) / operator.shape[0] if operator else 0.0))
-    sample_cost = 2 * _SAMPLE_PER_FEATURE * features * per_row
+    sample_cost = SAMPLE_PER_FEATURE * features * per_row
     return problem.rows.count * per_row <= sample_cost + _EXPECTED_ITERATIONS * problem.rows.count * pass_per_row
-
-
-class PrimalSystem(System):
-    """Preconditioned by the same system on a sample of the rows, drawn by weight. Every rank holds whole vectors."""
-
-    patience = 60
-
-    def __init__(self, design: Design, seed: int) -> None:
-        super().__init__(design.problem)
-        self._design, self._seed, self._dtype = design, seed, torch.float32
-        self.rhs = design.rhs.repeat(1, len(self.problem.penalties))
-        self._build(_SAMPLE_PER_FEATURE * len(design.basis))
-        probes = probe_points(self.problem.rows.sample(256, seed, by_weight=False)[0], seed)
-        self._probes = design.basis(probes.double())
-
-    def multiply(self, v: Tensor, columns: Tensor) -> Tensor:
-        return self._design.multiply(v, self._dtype) + self.shifts[columns] * v
-
-    def precondition(self, residual: Tensor, columns: Tensor) -> Tensor:
-        return self._inverse.solve(residual, columns // self.outputs)
-
-    def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._agreed((a * b).sum(0))
-
-    def norm(self, residual: Tensor, preconditioned: Tensor) -> Tensor:
-        return self.dot(residual, preconditioned).abs().sqrt()
-
-    def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
-        return self.rhs - self._design.multiply(solution, torch.float64) - self.shifts * solution
-
-    def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
-        predictions = matmul(self._probes, torch.cat([solution, correction], 1))
-        return self._agreed(relative_change(predictions, self.problem.intercept))
-
-    def raise_precision(self) -> bool:
-        raised, self._dtype = self._dtype != torch.float64, torch.float64
-        return raised
-
-    def raise_rank(self) -> bool:
-        if self._sample_size >= self.problem.rows.count:
-            return False
-        self._build(4 * self._sample_size)
-        return True
-
-    def _build(self, sample_size: int) -> None:
-        x, weights = self.problem.rows.sample(sample_size, self._seed + 1)
-        own, self._sample_size = self.team.share(len(x)), sample_size
-        self._inverse = ShiftedInverse(self._design.gram([(x[own], weights[own])]), self.problem.shifts)
-
-    def _agreed(self, values: Tensor) -> Tensor:
-        """The mean over ranks, so that rounding cannot make one stop before another."""
-        return self.team.sum(values) / self.team.size

@@ -14,6 +14,7 @@ from ..inputs import one_of, positive_integer, positive_number
 from ..linalg.cg import conjugate_gradient
 from ..operators import BACKENDS
 from ..runtime.progress import progress_bar
+from ..runtime.randomness import random_stream
 from .base import Problem, Solver
 
 PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself stays under 1e-3
@@ -90,6 +91,7 @@ class IterativeSolver(Solver):
         if self.max_iter is not None:
             positive_integer(self.max_iter, "max_iter")
         one_of(self.backend, "backend", BACKENDS)
+        random_stream(self.seed, "check")
 
     def iterate(self, system: System, start: Tensor | None = None) -> Outcome:
         run = _Run(system, self.tol, start)

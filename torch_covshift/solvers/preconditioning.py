@@ -77,7 +77,10 @@ class Preconditioner:
         """The factor, and the iterations expected with it alone."""
         limit, scale = self._rank_limit(), self._rows.weights.sqrt()
         affordable = int(math.sqrt(10 * self._product_cost / self._count))
-        room, block = min(limit, max(least_rank, 64, affordable)), min(512, max(64, affordable // 14, least_rank // 8))
+        room, block = (
+            min(limit, max(least_rank, 64, affordable)),
+            min(512, max(64, affordable // 14, least_rank // 8), limit // 3 + 1),
+        )
         cholesky = PivotedCholesky(
             operator.block, self._diagonal, scale, room, self.dtype, self._options.seed, self._team
         )

@@ -1,15 +1,16 @@
 """Points at which a solver watches its predictions."""
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from ..runtime.randomness import random_stream
 
 _PROBES = 128
 
 
 def probe_points(x: Tensor, seed: int) -> Tensor:
     """Rows of x, half of them moved off the data, where a shifted target may lie and errors are larger."""
-    picks = torch.from_numpy(np.random.default_rng(seed).integers(len(x), size=(3, _PROBES))).to(x.device)
+    picks = torch.from_numpy(random_stream(seed, "probes").integers(len(x), size=(3, _PROBES))).to(x.device)
     points, towards, away = x[picks]
     points[::2] += (towards - away)[::2] / 3
     return points

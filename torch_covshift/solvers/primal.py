@@ -1,0 +1,102 @@
+"""The system of `feature_space` for conjugate gradients."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..linalg.blas import matmul
+from ..linalg.shifted import ShiftedInverse, shifted_cholesky
+from ..rows import Batch, by_weight, evenly
+from ..runtime.randomness import random_stream
+from .design import Design
+from .iteration import System
+from .probes import probe_points, relative_change
+
+SAMPLE_PER_FEATURE = 6
+_SKETCH_COLUMNS = 8
+_FLOAT32_PRODUCT_NOISE = 1.5e-4  # above this, rounds of refinement cost more than working in float64
+_PILOT_SHARE = 3  # the sample is this many times the pilot sample from which leverage is estimated
+_LEVERAGE_POWER = 0.7  # damps the estimates' noise, and the pilot's overestimates
+
+
+class PrimalSystem(System):
+    """Preconditioned by the same system on a sample of the rows, drawn by leverage. Every rank holds whole vectors."""
+
+    patience = 40
+
+    def __init__(self, design: Design, seed: int) -> None:
+        super().__init__(design.problem)
+        self._design, self._seed = design, seed
+        self.rhs = design.rhs.repeat(1, len(self.problem.penalties))
+        probes = probe_points(self.problem.rows.sample(256, seed, evenly)[0], seed)
+        self._probes = design.strip(probes, torch.float64).T
+        self._dtype, self._sample_dtype = self._precisions(design.strip(probes, torch.float32).T - self._probes)
+        self._build(SAMPLE_PER_FEATURE * len(design.basis))
+
+    def multiply(self, v: Tensor, columns: Tensor) -> Tensor:
+        return self._design.multiply(v, self._dtype) + self.shifts[columns] * v
+
+    def precondition(self, residual: Tensor, columns: Tensor) -> Tensor:
+        return self._inverse.solve(residual, columns // self.outputs)
+
+    def dot(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._agreed((a * b).sum(0))
+
+    def norm(self, residual: Tensor, preconditioned: Tensor) -> Tensor:
+        return self.dot(residual, preconditioned).abs().sqrt()
+
+    def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
+        return self.rhs - self._design.multiply(solution, torch.float64) - self.shifts * solution
+
+    def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
+        predictions = matmul(self._probes, torch.cat([solution, correction], 1))
+        return self._agreed(relative_change(predictions, self.problem.intercept))
+
+    def raise_precision(self) -> bool:
+        raised, self._dtype = self._dtype != torch.float64, torch.float64
+        return raised
+
+    def raise_rank(self) -> bool:
+        if self._sample_size >= self.problem.rows.count and self._sample_dtype == torch.float64:
+            return False
+        self._sample_dtype = torch.float64
+        self._build(3 * self._sample_size)
+        return True
+
+    def _precisions(self, rounding: Tensor) -> tuple[torch.dtype, torch.dtype]:
+        """Of the products and of the sample, from float32's error in some features, relative to the penalty."""
+        rows = self.problem.rows
+        noise = self._agreed(rounding.square().mean(0)) * rows.total_weight / min(self.problem.shifts)
+        # Errors in the products are not averaged over the rows, as those in the sample's matrix are.
+        products, sample = noise.sum() / rows.count < _FLOAT32_PRODUCT_NOISE**2, noise.max() < 0.3
+        return torch.float32 if products else torch.float64, torch.float32 if sample else torch.float64
+
+    def _build(self, sample_size: int) -> None:
+        self._sample_size, importance = sample_size, by_weight
+        if sample_size < self.problem.rows.count:
+            importance = self._leverage(self._gram(sample_size // _PILOT_SHARE, by_weight, self._seed + 1))
+        self._inverse = ShiftedInverse(self._gram(sample_size, importance, self._seed + 2), self.problem.shifts)
+
+    def _gram(self, size: int, importance: Callable[[Batch], Tensor], seed: int) -> Tensor:
+        x, weights = self.problem.rows.sample(size, seed, importance)
+        own = self.team.share(len(x))
+        return self._design.gram([(x[own], weights[own])], self._sample_dtype)
+
+    def _leverage(self, pilot: Tensor) -> Callable[[Batch], Tensor]:
+        """Estimates of w phi.T (pilot + shift I)^-1 phi, which is large on the heavy or unusual rows a sample needs."""
+        design, rounding = self._design, torch.finfo(self._sample_dtype).eps * float(pilot.trace())
+        factor = shifted_cholesky(pilot, max(min(self.problem.shifts), rounding))
+        noise = random_stream(self._seed, "leverage").standard_normal((len(pilot), _SKETCH_COLUMNS))
+        sketch = torch.linalg.solve_triangular(factor.T, torch.from_numpy(noise).to(pilot), upper=True)
+        coefficients, offset = design.basis.expand(sketch), design.mean.T @ sketch
+
+        def leverage(batch: Batch) -> Tensor:
+            images = design.operator(batch.x, self._sample_dtype).apply(coefficients) - offset
+            return batch.weights * images.square().mean(1).clamp_min(1e-300) ** _LEVERAGE_POWER
+
+        return leverage
+
+    def _agreed(self, values: Tensor) -> Tensor:
+        """The mean over ranks, so that rounding cannot make one stop before another."""
+        return self.team.sum(values) / self.team.size
