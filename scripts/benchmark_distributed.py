@@ -1,4 +1,8 @@
-"""The speed of two one-thread gloo ranks on loopback against one, fitting the flights table in float32."""
+"""The speed of two one-thread gloo ranks on loopback against one, fitting the flights table in float32.
+
+Cases with more rows than the table has repeat it. Every rank factors the m x m matrices of the feature solvers, so
+their speed-up grows with the rows.
+"""
 
 import argparse
 import os
@@ -14,11 +18,11 @@ from measure import header, row
 
 import torch_covshift as cs
 
-CASES = {  # the solver and its rows
-    "exact": (cs.solvers.ConjugateGradient(), 60_000),
-    "Nystrom, 1,000 centres": (cs.solvers.Nystrom(1000), 320_000),
-    "1,000 random features": (cs.solvers.RandomFeatures(1000), 320_000),
-}
+CASES = [  # a name, the solver and its rows
+    ("exact", cs.solvers.ConjugateGradient(), 60_000),
+    *(("Nystrom, 1,000 centres", cs.solvers.Nystrom(1000), count) for count in (320_000, 1_280_000)),
+    *(("1,000 random features", cs.solvers.RandomFeatures(1000), count) for count in (320_000, 1_280_000)),
+]
 RUNS = 2
 
 
@@ -28,9 +32,10 @@ def run_rank(rank, size, folder, x, y, shrink):
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(folder / f"store{size}"), size), rank=rank, world_size=size
     )
-    results = {}
-    for name, (solver, count) in CASES.items():
-        shard = [part[: count // shrink].tensor_split(size)[rank] for part in (x, y)]
+    results = []
+    for _, solver, count in CASES:
+        own = torch.arange(count // shrink).tensor_split(size)[rank] % len(x)
+        shard = x[own], y[own]
         model, times = cs.KernelRidge(cs.kernels.RBF(2.0), 1e-5, solver), []
         for _ in range(RUNS):
             dist.barrier()
@@ -38,7 +43,7 @@ def run_rank(rank, size, folder, x, y, shrink):
             model.fit(*shard, group=dist.group.WORLD if size > 1 else None)
             dist.barrier()
             times.append(time.perf_counter() - start)
-        results[name] = min(times), model(x[-2000:])
+        results.append((min(times), model(x[-2000:])))
     if rank == 0:
         torch.save(results, folder / f"{size}.pt")
     dist.destroy_process_group()
@@ -56,8 +61,7 @@ def main():
             torch.multiprocessing.spawn(run_rank, (size, Path(folder), x, y, shrink), size)
         one, two = (torch.load(Path(folder) / f"{size}.pt") for size in (1, 2))
     header("solver", "rows", "one rank, s", "two ranks, s", "speed-up", "difference in predictions")
-    for name, (_, count) in CASES.items():
-        (alone, expected), (shared, found) = one[name], two[name]
+    for (name, _, count), (alone, expected), (shared, found) in zip(CASES, one, two):
         row(name, count // shrink, alone, shared, alone / shared, float((found - expected).norm() / expected.norm()))
 
 

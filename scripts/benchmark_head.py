@@ -2,7 +2,8 @@
 
 The loss is the squared error on held-out flights. Its gradient is taken in the features, labels, queries, penalty and
 lengthscale. GPyTorch gets a larger preconditioner and a tighter tolerance than its defaults, so that its gradient is
-about as accurate as ours. Errors are against a float64 solve to 1e-8. Every row runs in a new process.
+about as accurate as ours. Errors are against a float64 solve to 1e-8. Every row runs in a new process;
+GPyTorch's dense one needs about 7 GiB.
 """
 
 import argparse

@@ -16,7 +16,6 @@ TIGHT = {"tol": 1e-13}
 SOLVERS = [
     None,
     Cholesky(),
-    ConjugateGradient(),
     *(ConjugateGradient(backend=backend, max_rank=4, **TIGHT) for backend in ("auto", "fused", "tiled")),
     *(ConjugateGradient(backend=backend, tol=1e-12) for backend in ("keops", "triton")),
     *(Nystrom(5, rule) for rule in ("auto", "uniform", "weighted", "target")),
@@ -90,6 +89,11 @@ def test_a_zero_weight_has_its_one_sided_derivative(solver, device):
     (found,) = torch.autograd.grad(head(x, y, query, weights.requires_grad_()).sum(), weights)
     expected = (head(x, y, query, weights + step) - head(x, y, query, weights)).sum() / 1e-7
     assert relative_error(found[2], expected) < 1e-3
+
+
+def test_small_float64_problems_pass_gradcheck_at_the_default_tolerance(device):
+    head = cs.RidgeHead(RBF(), 0.02, ConjugateGradient())
+    assert torch.autograd.gradcheck(*as_function(head, *hard_problem(device)))
 
 
 def test_batches_have_first_and_second_derivatives(device):

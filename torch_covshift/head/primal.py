@@ -18,9 +18,13 @@ from ..operators import KernelOperator, build_operator
 from ..rows import Rows, as_rows
 from ..solvers import Nystrom, Problem, RandomFeatures
 from ..solvers.design import Design
-from ..solvers.feature_space import FeatureSolver, PrimalSystem, check_size
+from ..solvers.feature_space import FeatureSolver, check_size
+from ..solvers.primal import PrimalSystem
 from .implicit import attach
 from .task import Task
+
+_EXTRA_ACCURACY = 10  # gradients settle later than predictions do
+_LEAST_TOLERANCE = 1e-8
 
 
 def predict_by_centers(solver: Nystrom, kernel: nn.Module, task: Task, intercept: bool) -> Tensor:
@@ -65,7 +69,8 @@ class _Inverse:
     @torch.no_grad()
     def __init__(self, solver: FeatureSolver, problem: Problem, basis: Basis) -> None:
         check_size(problem, len(basis))
-        self.solver, self.design = solver, Design(problem, basis, solver.backend)
+        self.solver = replace(solver, tol=min(solver.tol, max(solver.tol / _EXTRA_ACCURACY, _LEAST_TOLERANCE)))
+        self.design = Design(problem, basis, solver.backend)
         self._system: ShiftedInverse | PrimalSystem
         if solver.solves_directly(self.design):
             gram = self.design.gram((batch.x, batch.weights) for batch in problem.rows)

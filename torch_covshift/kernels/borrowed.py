@@ -45,7 +45,8 @@ class Borrowed(Kernel):
             del self.borrowed
             self.__class__ = type(self).__bases__[-1]
             for name, value in borrowed.items():
-                self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), value.raw.requires_grad))
+                learned = bool(value.raw.requires_grad)
+                self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), learned))
 
 
 class BorrowedRBF(Borrowed, RBF):
