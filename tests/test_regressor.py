@@ -121,13 +121,23 @@ def test_intervals_cover_the_target_where_source_intervals_would_not():
     assert plain < 0.85
 
 
+def test_intervals_allow_for_what_the_kernel_learns_from_few_rows():
+    coverages = []
+    for seed in range(8):
+        x, noise = np.split(np.random.default_rng(seed).normal(size=(1060, 13)), [12], 1)
+        y = np.sin(x[:, 0]) + noise[:, 0]
+        low, high = cs.ShiftRegressor().fit(x[:60], y[:60]).interval(x[60:])
+        coverages.append(np.mean((low <= y[60:]) & (y[60:] <= high)))
+    assert 0.83 < np.mean(coverages) < 0.96  # plain leave-one-out residuals cover 0.76
+
+
 def test_intervals_widen_with_the_noise_and_the_coverage(device):
     random = np.random.default_rng(0)
     x = torch.tensor(random.normal(size=300), device=device)
     model = cs.ShiftRegressor().fit(x, x + torch.tensor(random.normal(size=300), device=device) * (x / 2).exp())
     narrow, wide = (torch.sub(*model.interval(x.new_tensor([-1, 1]), level)[::-1]) for level in (0.5, 0.9))
     assert (wide > narrow).all()
-    assert wide[1] / wide[0] == pytest.approx(np.e, rel=0.25)
+    assert float(wide[1] / wide[0]) == pytest.approx(np.e, rel=0.25)
 
 
 def test_labels_that_pile_up_at_a_limit_are_not_predicted_beyond_it():

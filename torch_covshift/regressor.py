@@ -43,6 +43,13 @@ class ShiftRegressor(Model[ShiftFit]):
     ``solver`` and ``penalty`` are otherwise chosen from the size and from held-out rows.
     """
 
+    kernel: nn.Module | None
+    ratio: Callable[[Tensor], Data] | None
+    weighting: str
+    solver: Solver | None
+    seed: int
+    penalty: float | None
+
     def __init__(
         self,
         kernel: nn.Module | None = None,

@@ -7,7 +7,8 @@ from typing import Self
 from torch import Tensor
 
 from .ratios import Diagnostics
-from .selection.ensemble import Choice, Outcome, Weighting
+from .selection.candidates import Choice, Weighting
+from .selection.ensemble import Outcome
 from .solvers import Solver
 from .solvers.feature_space import FeatureSolver
 

@@ -32,7 +32,7 @@ def default_families(x: Tensor) -> list[Family]:
         warped = Warped(kernel, nn.Sequential(MonotoneWarp(x), *transforms))
         return (warped + Warped(Linear(), Rescale(x, trend * gain))).to(x.device)
 
-    def matern(nu: float, lengthscale: float) -> nn.Module:
+    def matern(nu: float, lengthscale: float) -> Matern:
         return Matern(nu, [lengthscale] * width)
 
     def two_scales(lengthscale: float) -> nn.Module:

@@ -14,7 +14,7 @@ from .validation import Split, held_out_residuals, held_out_rows, make_splits, p
 
 MOST_LEAVE_ONE_OUT_ROWS = 2500
 MOST_EXACT_ROWS = 25_000
-NYSTROM_CENTERS = 3000
+NYSTROM_CENTERS = 2000
 _FOLDS = 5
 _MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost time
 _ENOUGH_HELD_ROWS = 2000

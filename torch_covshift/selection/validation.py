@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, as_features, as_labels, as_weights, positive_integer, positive_number
 from ..ridge import RidgePath, ridge_path
+from ..runtime.randomness import random_stream
 from ..solvers import Solver
 
 Split = tuple[Tensor, Tensor]  # the rows fitted and the rows held out
@@ -115,7 +115,7 @@ def as_penalties(penalties: Iterable[float]) -> tuple[float, ...]:
 
 
 def shuffled(count: int, seed: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(seed).permutation(count)).to(device)
+    return torch.from_numpy(random_stream(seed, "held-out rows").permutation(count)).to(device)
 
 
 def make_splits(count: int, folds: int, seed: int, device: torch.device, most_rows: int | None = None) -> list[Split]:
