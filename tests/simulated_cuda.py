@@ -90,6 +90,7 @@ def simulated_cuda(free_bytes=2**33):
     """Lets tensors move to `CUDA`. The value counts ``waits``, and the bytes of the ``largest`` tensor."""
     queries = {
         "mem_get_info": lambda device: (free_bytes, free_bytes),
+        "get_per_process_memory_fraction": lambda device: 1.0,
         "memory_reserved": lambda device: 0,
         "memory_allocated": lambda device: 0,
         "get_device_properties": lambda device: SimpleNamespace(

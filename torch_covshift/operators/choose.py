@@ -101,7 +101,7 @@ def _build(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend:
 
 def for_repeated_use(operator: KernelOperator, outputs: int, products: int) -> KernelOperator:
     """The operator, or its matrix in memory where that fits and makes this many products faster."""
-    building = operator.cost(1) * (1 + operator.symmetric) + 3 * stored_cost(operator, 0)
+    building = operator.cost(1) * (1 + operator.symmetric) + 8 * stored_cost(operator, 0)
     if operator.device.type != "cpu":
         building += _DEVICE_BLOCK_COST * operator.shape.numel() * operator.dtype.itemsize / 4
     faster = building + products * stored_cost(operator, outputs) < 0.8 * products * operator.cost(outputs)

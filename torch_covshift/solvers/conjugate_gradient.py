@@ -129,7 +129,7 @@ class DualSystem(System):
     def _use(self, dtype: torch.dtype) -> None:
         self.operator = self._operator(self.rows.x, dtype)
         if self.options.backend == "auto" and self.team.size == 1 and len(self.rows.x) <= self.most_stored_rows:
-            self.operator = for_repeated_use(self.operator, len(self.columns), products=15)
+            self.operator = for_repeated_use(self.operator, len(self.columns), products=10)
 
     def _operator(self, x: Tensor, dtype: torch.dtype) -> KernelOperator:
         return build_operator(self.problem.kernel, x, self.rows.x, dtype, self.options.backend)

@@ -21,6 +21,7 @@ class Design:
     def __init__(self, problem: Problem, basis: Basis, backend: str = "auto") -> None:
         self.problem, self.basis, self.team, self._backend = problem, basis, problem.rows.team, backend
         self._kept: dict[torch.dtype, list[tuple[KernelOperator, Batch]]] = {}
+        self._mean_weight = problem.rows.total_weight / problem.rows.count  # divided out, to stay in float32's range
         sums = basis.mixing.new_zeros(len(basis), 1 + len(problem.label_offset))
         for operator, (_, y, weights) in self.batches(torch.float64):
             labels = torch.nn.functional.pad(y - problem.label_offset, (1, 0), value=float(problem.intercept))
@@ -42,8 +43,8 @@ class Design:
         """Phi.T W Phi v."""
         coefficients, offset, sums = self.basis.expand(v), self.mean.T @ v, torch.zeros_like(v)
         for operator, batch in self.batches(dtype):
-            sums += operator.multiply_twice(coefficients, batch.weights, offset)
-        return self.basis.mix(self.team.sum(sums))
+            sums += operator.multiply_twice(coefficients, batch.weights / self._mean_weight, offset)
+        return self.basis.mix(self.team.sum(sums)) * self._mean_weight
 
     def gram(self, parts: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype = torch.float64) -> Tensor:
         """Phi.T W Phi over the ranks' pairs of rows and weights."""
@@ -51,9 +52,9 @@ class Design:
         with progress_bar("feature products", unit=" rows") as bar:
             for x, weights in parts:
                 for rows, features in self._strips(x, dtype):
-                    total += gram(features.mul_(weights[rows].sqrt().to(dtype)))
+                    total += gram(features.mul_((weights[rows] / self._mean_weight).sqrt().to(dtype)))
                     bar.update(features.shape[1])
-        return self.team.sum(total)
+        return self.team.sum(total) * self._mean_weight
 
     def features(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """This rank's rows of Phi in strips (s, m), with their offset labels and weights."""

@@ -142,18 +142,18 @@ class _Run:
         )
         self.iterations += count
         self._accept(solution)
-        stuck = (self.excess > 1) & ~(self.norms < before / 3)
+        stuck = ~(self.excess <= 1) & ~(self.norms < before / 3)
         if self.converged or count == most_iterations:
             return False
         if count < allowed or (stuck & (self.excess > 3 * running)).any():
             changed = bool(stuck.any()) and (system.raise_precision() or system.raise_rank())
-            hopeful = changed or not (stuck & ~(self.norms < 0.9 * before)).any()
+            hopeful = not (stuck & ~(self.norms < 0.9 * before)).any()
         else:
             hopeful, changed = True, float(self.excess.max()) > 10 and system.raise_rank()
             system.patience *= 1 if changed else 2
         if changed:
             self._measure()
-        return hopeful
+        return changed or (hopeful and count > 0)
 
     def _measure(self) -> None:
         """Sizes under the present preconditioner."""

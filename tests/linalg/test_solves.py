@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import reference
+from torch_covshift.linalg import blas
+from torch_covshift.linalg.cg import conjugate_gradient
+from torch_covshift.linalg.pivoted_cholesky import PivotedCholesky
+from torch_covshift.linalg.preconditioner import LowRankInverse
+from torch_covshift.linalg.shifted import solve_shifted
+from torch_covshift.linalg.sparse_inverse import NEIGHBOURS, LowRankPlusSparseInverse, earlier_neighbours
+from torch_covshift.runtime.team import ALONE
+
+
+def normal(*shape, seed=0):
+    return torch.from_numpy(np.random.default_rng(seed).normal(size=shape))
+
+
+def rough_matrix(x):
+    return torch.from_numpy(reference.matern(0.5)(x, x))
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (3000, 500, 2), (2, 500, 3000), (30, 40000, 20)])
+def test_products_match_torch_for_each_way_of_splitting(shape):
+    a, b = normal(*shape[:2]), normal(*shape[1:])
+    assert reference.relative_error(blas.matmul(a, b), a @ b) < 1e-13
+    assert reference.relative_error(blas.gram(a), a @ a.T) < 1e-13
+
+
+def test_triangular_product():
+    lower, b = normal(700, 700).tril(), normal(700, 3)
+    assert reference.relative_error(blas.lower_matmul(lower, b), lower @ b) < 1e-13
+
+
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(0, 100))
+def test_conjugate_gradients_solve_each_column(size, columns, seed):
+    root, rhs = normal(size, size, seed=seed), normal(size, columns, seed=seed + 1) * 100.0 ** torch.arange(columns)
+    matrix = root @ root.T + torch.eye(size)
+    solution, excess, _ = conjugate_gradient(
+        multiply=lambda v, _: matrix @ v,
+        precondition=lambda r, _: r / matrix.diagonal()[:, None],
+        dot=lambda a, b: (a * b).sum(0),
+        excess=lambda _, r, __, which: r.norm(dim=0) / rhs[:, which].norm(dim=0) / 1e-10,
+        solution=torch.zeros_like(rhs),
+        residual=rhs,
+        max_iter=200,
+    )
+    assert (excess <= 1).all()
+    assert ((solution - torch.linalg.solve(matrix, rhs)).norm(dim=0) < 1e-8 * rhs.norm(dim=0)).all()
+
+
+@given(st.integers(1, 12), st.integers(0, 100))
+def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_skips_zero_weights(rank, seed):
+    root, scale = normal(60, rank, seed=seed), normal(60, seed=seed).clamp_min(0)
+    matrix = root @ root.T
+    cholesky = PivotedCholesky(lambda i, j: matrix[i][:, j], matrix.diagonal(), scale, 40, torch.float64, seed)
+    while cholesky.grow(5):
+        pass
+    assert reference.relative_error(cholesky.factor.T @ cholesky.factor, scale * matrix * scale[:, None]) < 1e-9
+    assert (scale[cholesky.pivots] > 0).all()
+
+
+@pytest.mark.parametrize("count", [1, 3, 30])
+def test_many_shifts_match_separate_solves(count):
+    matrix, rhs, shifts = rough_matrix(normal(500, 2)), normal(500, 1), np.geomspace(1e-3, 1e2, count).tolist()
+    for found, shift in zip(solve_shifted(matrix, rhs, shifts), shifts):
+        assert reference.relative_error(found, np.linalg.solve(matrix.numpy() + shift * np.eye(500), rhs)) < 1e-7
+
+
+def test_woodbury_inverse_serves_each_shift():
+    factor, rhs = normal(5, 40), normal(40, 2)
+    found = LowRankInverse(factor.clone(), [0.5, 3.0], None, ALONE).solve(rhs, torch.tensor([1, 0]))
+    for column, shift in enumerate([3.0, 0.5]):
+        expected = torch.linalg.solve(factor.T @ factor + shift * torch.eye(40), rhs[:, column])
+        assert reference.relative_error(found[:, column], expected) < 1e-12
+
+
+@pytest.mark.parametrize(("count", "largest_condition"), [(NEIGHBOURS + 1, 1.0001), (400, 3.0)])
+def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(count, largest_condition):
+    x = normal(count, 2)
+    matrix, identity = rough_matrix(x), torch.eye(count, dtype=torch.float64)
+    factor = torch.linalg.cholesky(matrix)[:, :5].T.contiguous()
+    inverse = LowRankPlusSparseInverse(
+        factor, lambda sets: matrix[sets[:, :, None], sets[:, None]], earlier_neighbours(x, 0), 1e-3, None
+    )
+    values = torch.linalg.eigvals(inverse.solve(matrix + 1e-3 * identity, torch.zeros(count, dtype=torch.long))).real
+    assert 0 < values.max() / values.min() < largest_condition

@@ -1,0 +1,103 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import torch_covshift as cs
+from tests import reference
+from torch_covshift.kernels import RBF, Linear, Matern, Warped
+from torch_covshift.solvers import ConjugateGradient, iteration, preconditioning
+
+
+def dense_residual(model, kernel, x, y, weights, penalty):
+    y, weights, alpha = map(reference.array, (y, weights, model.coefficients))
+    residual = np.sqrt(weights) * (y - kernel(x, x) @ alpha - len(y) * penalty * alpha / weights)
+    return np.linalg.norm(residual) / np.linalg.norm(np.sqrt(weights) * y)
+
+
+@pytest.mark.parametrize("tol", [1e-2, 1e-4, 1e-10])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_reported_residual_is_the_true_one(tol, dtype, device):
+    x, y, weights, _ = reference.problem(1200, 5, dtype=dtype, device=device)
+    model = cs.KernelRidge(RBF(), 1e-6, ConjugateGradient(tol=tol), intercept=False).fit(x, y, weights)
+    true = dense_residual(model, reference.rbf(), x, y, weights, 1e-6)
+    assert true <= 1.02 * tol
+    assert model.solution.residual == pytest.approx(true, abs=0.1 * tol)
+
+
+def test_the_callers_limit_warns_and_reports_the_true_residual():
+    x, y, weights, _ = reference.problem(800, 5)
+    with pytest.warns(cs.ConvergenceWarning, match="after 3 iterations"):
+        model = cs.KernelRidge(RBF(), 1e-6, ConjugateGradient(max_iter=3, max_rank=20), False).fit(x, y, weights)
+    assert (model.solution.converged, model.solution.iterations) == (False, 3)
+    assert model.solution.residual == pytest.approx(dense_residual(model, reference.rbf(), x, y, weights, 1e-6), 1e-3)
+
+
+def test_converging_on_the_last_allowed_step_is_converging():
+    data = reference.problem(800, 5)[:3]
+    needed = cs.KernelRidge(RBF(), 1e-4, ConjugateGradient()).fit(*data).solution.iterations
+    with warnings.catch_warnings(action="error"):
+        assert cs.KernelRidge(RBF(), 1e-4, ConjugateGradient(max_iter=needed)).fit(*data).solution.converged
+
+
+def test_falling_short_is_an_error_that_keeps_the_earlier_fit():
+    x, y, weights, query = reference.problem()
+    model = cs.KernelRidge(RBF(), solver=ConjugateGradient()).fit(x, y)
+    before, model.solver = model(query), ConjugateGradient(tol=1e-25)
+    with pytest.raises(cs.ConvergenceError, match="residual"):
+        model.fit(x, -y, weights)
+    assert torch.equal(model(query), before)
+
+
+@pytest.mark.parametrize("solver", [None, ConjugateGradient()])
+def test_a_hopeless_penalty_raises(solver):
+    with pytest.raises(cs.ConvergenceError, match="penalty"):
+        cs.KernelRidge(RBF(10), 1e-25, solver).fit(*reference.problem(200, 1)[:3])
+
+
+def test_the_rank_rises_when_convergence_is_slow(monkeypatch):
+    ranks, build = [], preconditioning.Preconditioner.build
+    monkeypatch.setattr(
+        preconditioning.Preconditioner, "build", lambda self, *a: (build(self, *a), ranks.append(self.rank))
+    )
+    x, y, weights, query = reference.problem(1500, 4)
+    model = cs.KernelRidge(RBF(0.7), 1e-10, ConjugateGradient()).fit(x, y, weights)
+    assert ranks[-1] > ranks[0]
+    assert (
+        reference.relative_error(model(query), reference.ridge(reference.rbf(0.7), x, y, query, 1e-10, weights)) < 1e-3
+    )
+
+
+@pytest.mark.parametrize("power", [0, 1, 4])
+def test_predictions_settle_where_weights_are_light_and_labels_are_noise(power):
+    x, _, weights, query = reference.problem(2000, 4, dtype=torch.float32)
+    y = torch.from_numpy(np.random.default_rng(1).normal(size=2000))
+    model = cs.KernelRidge(Matern(1.5, 2), 1e-5).fit(x, y, weights**power)
+    expected = reference.ridge(reference.matern(1.5, 2), x, y, query - 1, 1e-5, weights**power)
+    assert 0 < model.solution.iterations < iteration._MOST_ITERATIONS
+    assert reference.relative_error(model(query - 1), expected) < 1e-3
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("width", [2, 12])
+def test_the_sparse_term_saves_iterations_and_changes_no_answer(width, intercept, monkeypatch, device):
+    x, y, weights, query = reference.problem(1500, 2, dtype=torch.float32, device=device)
+    x[:100], weights[-50:] = x[0], 0
+    lift = torch.nn.ZeroPad1d((0, width - 2))
+    model = cs.KernelRidge(Warped(Matern(0.5), lift) + Linear(), 1e-6, ConjugateGradient(max_rank=50), intercept)
+    iterations = []
+    for cost in (1e30, 0):
+        monkeypatch.setitem(preconditioning._SPARSE_ROW_COST, device.type, cost)
+        iterations.append(model.fit(x, y, weights).solution.iterations)
+    kernel = lambda a, b: reference.matern(0.5)(a, b) + reference.polynomial(1, 0)(a, b)  # noqa: E731
+    assert reference.relative_error(model(query), reference.ridge(kernel, x, y, query, 1e-6, weights, intercept)) < 1e-3
+    assert iterations[1] < iterations[0] / 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"tol": 0}, {"tol": 2}, {"max_iter": 0}, {"backend": "fast"}, {"max_rank": 0}, {"seed": -1}]
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        ConjugateGradient(**options)
