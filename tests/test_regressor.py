@@ -70,6 +70,15 @@ def test_every_ratio_serves(ratio):
     assert not getattr(ratio, "fitted", False)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_ratio_that_leaves_almost_no_rows_is_set_aside(rows):
+    x, y, z = curved(2, 50)
+    ratio, solver = lambda at: at[:, 0] < np.sort(x)[rows], cs.solvers.ConjugateGradient()
+    model = cs.ShiftRegressor(cs.kernels.Linear(), ratio, "truncated", solver).fit(x, y, z)
+    assert np.isfinite(model.predict(z)).all()
+    assert "too few source rows" in str(model.report)
+
+
 def test_a_fitted_ratio_is_used_as_it_is():
     x, y, z = curved(2)
     ratio = cs.ratios.Classifier().fit(source=x, target=z)

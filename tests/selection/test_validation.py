@@ -77,4 +77,5 @@ def test_shares_follow_the_weighted_rows_and_the_target():
     uneven[1, 200:] *= 10
     assert stacking_shares(uneven[:2], weights * (torch.arange(400) < 200))[1] > 0.95
     stray = noise * 0 + torch.tensor([0, 0, 5.0])[:, None, None]
-    assert stacking_shares(noise, weights, stray)[2] <= stacking_shares(noise, weights)[2] + 1e-9
+    noise[2] /= 3
+    assert stacking_shares(noise, weights, stray)[2] < stacking_shares(noise, weights)[2] - 0.2

@@ -17,7 +17,6 @@ from .validation import target_risk
 
 WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
 
-_FEWEST_EFFECTIVE_ROWS = 2.0
 _FEWEST_NESTED_ROWS = 10
 _QUERY_ROWS = 2**15  # at a time, as the kernels' transforms widen each row
 _COMPARED_TARGET_ROWS = 1000
@@ -70,16 +69,15 @@ def fit_ensemble(
         raise ValueError(
             f"weighting='doubly_robust' needs at least {_FEWEST_NESTED_ROWS} rows of x, for folds in folds"
         )
-    if weights is None or not _effective_rows(weights) >= _FEWEST_EFFECTIVE_ROWS:
-        weights, method = torch.ones_like(y[:, 0]), "none"
-    else:
-        method = weighting
     # The published estimators have one kernel, plain labels and no weights but the ratio's.
     flexible = kernel is None and weighting in ("auto", "none")
     scaling = _scaling(kernel, x, x_target)
     x, x_target = scaling(x), None if x_target is None else scaling(x_target)
     families = default_families(x)[: None if flexible else 1] if kernel is None else [own_family(kernel, x)]
-    bench = Bench(x, x_target, solver, seed, closed_form=method != "doubly_robust")
+    bench = Bench(x, x_target, solver, seed, closed_form=weighting != "doubly_robust")
+    method = weighting
+    if weights is None or not bench.can_weigh(weights):
+        weights, method = torch.ones_like(y[:, 0]), "none"
     candidates = [Candidate(family, y, weights, bench, penalty, flexible) for family in families]
     decision = Weighting(weighting, float(method != "none"))
     if method == "auto":
@@ -104,10 +102,6 @@ def _stack(
     shares = stacking_shares(standard(residuals + standard.origin), weights.sqrt(), on_target)
     shared = (replace(each, choice=replace(each.choice, share=share)) for each, share in zip(members, shares.tolist()))
     return tuple(shared), torch.tensordot(shares, residuals, 1)
-
-
-def _effective_rows(weights: Tensor) -> float:
-    return float(weights.sum() ** 2 / weights.square().sum())
 
 
 def _scaling(kernel: nn.Module | None, x: Tensor, x_target: Tensor | None) -> Scaling:

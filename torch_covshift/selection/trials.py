@@ -47,6 +47,11 @@ class Bench:
             self.splits = splits[: math.ceil(_ENOUGH_HELD_ROWS / len(splits[0][1]))]
         self.held = held_out_rows(self.splits) if self.splits else slice(None)
 
+    def can_weigh(self, weights: Tensor) -> bool:
+        """Whether the held-out rows, and the rows of every fit, have an effective sample size of at least 2."""
+        parts = [weights[self.held], *(weights[kept] for kept, _ in self.splits)]
+        return all(part.sum() ** 2 / part.square().sum() >= 2 for part in parts)
+
     def ridge(self, kernel: nn.Module, y: Tensor, penalties: Sequence[float], weights: Tensor) -> Trial:
         if not self.splits:
             path = ridge_path(kernel, self.x, y, penalties, weights, self.solver, leave_one_out=True)
