@@ -110,7 +110,12 @@ def test_forced_solvers(solver):
     ("count", "leave_one_out", "approximate"), [(200, 1, 0), (201, 0, 0), (250, 0, 0), (251, 0, 1)]
 )
 def test_each_side_of_each_size_threshold(count, leave_one_out, approximate, monkeypatch):
-    for name, value in {"MOST_LEAVE_ONE_OUT_ROWS": 200, "MOST_EXACT_ROWS": 250, "NYSTROM_CENTERS": 60}.items():
+    for name, value in {
+        "MOST_LEAVE_ONE_OUT_ROWS": 200,
+        "_MOST_STORED_ROWS": 249,
+        "MOST_EXACT_ROWS": 250,
+        "NYSTROM_CENTERS": 60,
+    }.items():
         monkeypatch.setattr(trials, name, value)
     x, y, z = curved(4, count)
     model = cs.ShiftRegressor().fit(x, y, z)

@@ -78,7 +78,7 @@ class ShiftRegressor(Model[ShiftFit]):
         """Fit source rows x (n, d) and labels y (n,) or (n, k), for the unlabelled rows x_target (m, d) if given."""
         (rows, labels), columns = labelled_rows(x, y), column_names(x)
         target = None if x_target is None else target_rows(x_target, rows, columns)
-        solver = solver_for(rows, self.solver, self.seed)
+        solver = solver_for(rows, self.solver, self.seed, default_kernels=self.kernel is None)
         estimated = self._estimated_ratio(rows, target, columns)
         ratio = estimated or self._known_ratio()
         if target is None and (self.weighting == "doubly_robust" or (self.weighting == "truncated" and ratio is None)):

@@ -8,25 +8,32 @@ from torch import Tensor, nn
 
 from ..ridge import KernelRidge, ridge_path
 from ..runtime.memory import require_memory
-from ..solvers import Cholesky, Exact, Nystrom, Solver
+from ..solvers import Cholesky, ConjugateGradient, Exact, Nystrom, Solver
 from .doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
 from .validation import Split, held_out_residuals, held_out_rows, make_splits, part_fitter, shuffled
 
 MOST_LEAVE_ONE_OUT_ROWS = 2500
 MOST_EXACT_ROWS = 25_000
 NYSTROM_CENTERS = 2000
+_MOST_STORED_ROWS = 8000
 _FOLDS = 5
 _MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost time
 _ENOUGH_HELD_ROWS = 2000
 
 
-def solver_for(x: Tensor, given: Solver | None, seed: int) -> Solver:
+def solver_for(x: Tensor, given: Solver | None, seed: int, default_kernels: bool) -> Solver:
     """The solver for these rows. A dense one that cannot hold them is refused now, before kernels are learned."""
     if isinstance(given, Cholesky):
         require_memory(
             16 * len(x) ** 2, x.device, f"solvers.Cholesky on {len(x):,} rows", "use solvers.ConjugateGradient"
         )
-    return given or (Exact() if len(x) <= MOST_EXACT_ROWS else Nystrom(NYSTROM_CENTERS, seed=seed))
+    if given is not None:
+        return given
+    if len(x) > MOST_EXACT_ROWS:
+        return Nystrom(NYSTROM_CENTERS, seed=seed)
+    if default_kernels and x.is_cpu and len(x) > _MOST_STORED_ROWS:
+        return ConjugateGradient(backend="fused")  # which never keeps the matrix: gigabytes, for few iterations
+    return Exact()
 
 
 @dataclass(frozen=True)
