@@ -4,6 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,11 @@ class Rows:
     @property
     def width(self) -> int:
         return self.examples.shape[1]
+
+    @cached_property
+    def typical(self) -> Tensor:
+        """(1, d): a row drawn by weight, which does not depend on batches or ranks."""
+        return self.sample(1, 0)[0]
 
     def __iter__(self) -> Iterator[Batch]:
         for x, y, weights in self.read():

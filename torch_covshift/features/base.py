@@ -6,11 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_features, like_input
+from ..inputs import Columns, Data, as_features, as_operand, like_input
 from ..kernels.base import as_kernel, check_kernel
 from ..kernels.pairs import Pairs
 from ..linalg.blas import lower_matmul, matmul
+from ..operators import build_operator
 from ..rows import Rows, as_rows
+from ..runtime.memory import allocate
 from ..runtime.precision import full_precision
 from ..state import Model, frozen_copy
 
@@ -28,10 +30,18 @@ class Basis:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(..., n, d) to (..., n, m), differentiably."""
-        # A triangular mixing undoes near-dependence between columns, which float32 would have rounded away.
-        dtype = torch.float64 if self.mixing.ndim == 2 else x.dtype
+        dtype = self.precision(x.dtype)
         block = Pairs(x.to(dtype), self.centers.to(dtype)).evaluate(self.kernel)
         return (block @ self.mixing if self.mixing.ndim == 2 else block * self.mixing).to(x.dtype)
+
+    def precision(self, dtype: torch.dtype) -> torch.dtype:
+        """A triangular mixing undoes near-dependence between columns, which float32 would have rounded away."""
+        return torch.float64 if self.mixing.ndim == 2 else dtype
+
+    def block(self, x: Tensor, dtype: torch.dtype, backend: str = "auto") -> Tensor:
+        """(m, n): the transpose of phi(x), faster but without gradients."""
+        block = build_operator(self.kernel, x, self.centers, dtype, backend).block().T
+        return self.mix(block) if self.mixing.ndim == 2 else block.mul_(self.mixing[:, None].to(dtype))
 
     def expand(self, weights: Tensor) -> Tensor:
         """mixing @ weights: from (m, k) weights of the features to coefficients of the kernel columns."""
@@ -72,20 +82,32 @@ class FeatureMap(Model[FeatureState]):
         self.state = FeatureState(self.draw(kernel, rows, target), example, rows.columns)
         return self
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Data) -> Tensor:
         state = self.state
+        if not isinstance(x, Tensor):
+            x = as_operand(x, "x", state.columns).to(state.example.device)
         x = x[:, None] if x.ndim == 1 else x
         if x.shape[-1] != state.example.shape[1]:
             raise ValueError(f"x has {x.shape[-1]} features (columns), but {state.example.shape[1]} are expected")
         with full_precision():
-            basis = self.follow(self.kernel, state.basis) if self.learn_kernel else state.basis
-            return basis(x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64))
+            return self._basis()(
+                x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
+            )
 
     @torch.no_grad()
+    @full_precision()
     def transform(self, x: Data) -> Any:
         """The features of a tensor, an array or a DataFrame, without gradients."""
-        rows = as_features(x, columns=self.state.columns).to(self.state.example.device)
-        return like_input(torch.cat([self(part) for part in rows.split(4096)]), x)
+        state, basis = self.state, self._basis()
+        rows = as_features(x, columns=state.columns, width=state.example.shape[1]).to(state.example.device)
+        features = allocate(len(rows), self(state.example).shape[1], dtype=rows.dtype, device=rows.device)
+        features[:, len(basis) :] = 0
+        for part, out in zip(rows.split(4096), features.split(4096)):
+            out[:, : len(basis)] = basis.block(part, basis.precision(rows.dtype)).T
+        return like_input(features, x)
+
+    def _basis(self) -> Basis:
+        return self.follow(self.kernel, self.state.basis) if self.learn_kernel else self.state.basis
 
     def draw(self, kernel: nn.Module, rows: Rows, target: Tensor | None) -> Basis:
         raise NotImplementedError

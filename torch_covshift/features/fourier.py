@@ -38,7 +38,7 @@ class RandomFourier(FeatureMap):
         self.num_features, self.orthogonal, self.seed = positive_integer(num_features, "num_features"), orthogonal, seed
 
     def draw(self, kernel: nn.Module, rows: Rows, target: Tensor | None) -> Basis:
-        return draw_fourier(kernel, rows.sample(1, self.seed)[0][0], self.num_features, self.orthogonal, self.seed)
+        return draw_fourier(kernel, rows.typical[0], self.num_features, self.orthogonal, self.seed)
 
     def follow(self, kernel: nn.Module, drawn: Basis) -> Basis:
         origin = drawn.kernel.get_buffer("origin")

@@ -33,7 +33,7 @@ class Nystrom(FeatureMap):
         self.num_centers = positive_integer(num_centers, "num_centers") if isinstance(centers, str) else len(centers)
         self.centers, self.seed = centers, seed
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Data) -> Tensor:
         features = super().forward(x)
         return nn.functional.pad(features, (0, max(0, self.num_centers - features.shape[-1])))
 

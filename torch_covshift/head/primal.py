@@ -53,7 +53,7 @@ def predict_by_centers(solver: Nystrom, kernel: nn.Module, task: Task, intercept
 def predict_by_waves(solver: RandomFeatures, kernel: nn.Module, task: Task, intercept: bool) -> Tensor:
     """(q, k)."""
     stationary_terms(kernel)
-    origin = task.x[_numbered_rows(task).sample(1, solver.seed)[0][0, -1].long()].double()
+    origin = task.x[_numbered_rows(task).typical[0, -1].long()].double()
     task = task._replace(x=task.x - origin, query=task.query - origin)
     problem = task.problem(kernel, intercept)
     check_size(problem, solver.num_features)

@@ -35,6 +35,6 @@ class Monomials(nn.Module):
         self.transform = transform
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        padded = nn.functional.pad(self.transform(x), (1, 0), value=1.0)
-        first, *others = (padded[..., index] for index in z.to(torch.long).T)
-        return math.prod(others, start=first)  # type: ignore[return-value]
+        padded = nn.functional.pad(self.transform(x).mT, (0, 0, 1, 0), value=1.0)  # whole rows are quick to pick
+        first, *others = (padded.index_select(-2, index) for index in z.to(torch.long).T)
+        return math.prod(others, start=first).mT  # type: ignore[return-value]

@@ -11,6 +11,7 @@ from ..runtime.memory import allocate
 from ..runtime.threads import in_parallel, serial_blas, split, thread_count
 
 READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
+GRAM_PART = 2**14  # terms that `gram` sums in the working precision
 _SMALL_FLOPS = 2e7
 _GRAM_BLOCKS = 4
 
@@ -46,7 +47,7 @@ def gram(a: Tensor) -> Tensor:
     rank, length = a.shape
     if a.device.type != "cpu" or rank * rank * length < _SMALL_FLOPS:
         total = a.new_zeros(rank, rank, dtype=torch.float64)
-        for part in a.split(2**14, 1):
+        for part in a.split(GRAM_PART, 1):
             total += part @ part.T
         return total
     array = a.numpy()
@@ -54,8 +55,8 @@ def gram(a: Tensor) -> Tensor:
 
     def partial_sum(part: slice) -> np.ndarray:
         total = np.zeros((rank, rank))
-        for start in range(part.start, part.stop, 2**14):
-            block = array[:, start : min(start + 2**14, part.stop)]
+        for start in range(part.start, part.stop, GRAM_PART):
+            block = array[:, start : min(start + GRAM_PART, part.stop)]
             total += block @ block.T
         return total
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from .blas import matmul
 
 _FACTORS_PER_EIGH = 12  # an eigendecomposition costs at least this many Cholesky factorisations
 _POLE_SPAN = 1e3  # of the shifts that one factorisation serves in `solve_shifted`
-_KRYLOV_TOLERANCE = 1e-9
+_KRYLOV_TOLERANCE = 1e-7
 
 
 def shifted_cholesky(matrix: Tensor, shift: float) -> Tensor:
@@ -41,6 +42,20 @@ class ShiftedInverse:
                 pass  # the shift is below the rounding of the matrix, which clamping the eigenvalues mends
         values, self._vectors = torch.linalg.eigh(matrix)
         self._values = values.clamp_min(0)
+
+    @classmethod
+    def from_factors(cls, factors: Sequence[Tensor], shifts: Sequence[float]) -> Self:
+        """From a lower factor of matrix + shift I for each shift."""
+        inverse = cls.__new__(cls)
+        inverse._factors, inverse._shifts = list(factors), factors[0].new_tensor(shifts)
+        return inverse
+
+    def condition(self) -> Tensor:
+        """How much solves amplify rounding. Cholesky factors do not mind the scale of each row and column."""
+        if not self._factors:
+            return (self._values[-1] + self._shifts.min()) / (self._values[0] + self._shifts.min())
+        factor = self._factors[int(self._shifts.argmin())]
+        return factor.square().sum(1) @ torch.cholesky_inverse(factor).diagonal()
 
     def solve(self, rhs: Tensor, which: Tensor) -> Tensor:
         """Column j of ``rhs`` (n, k) solved with the shift numbered ``which[j]``."""
@@ -82,19 +97,20 @@ def solve_shifted(matrix: Tensor, rhs: Tensor, shifts: Sequence[float]) -> Tenso
 
 
 def _poles(shifts: Sequence[float]) -> list[float]:
-    """The geometric middles of equal parts of the shifts' range."""
+    """One in each equal part of the shifts' range, below its middle, as smaller shifts converge more slowly."""
     span = max(shifts) / min(shifts)
     count = max(1, math.ceil(math.log(span) / math.log(_POLE_SPAN) - 1e-6))
-    return [min(shifts) * span ** ((part + 0.5) / count) for part in range(count)]
+    return [min(shifts) * span ** ((part + 0.35) / count) for part in range(count)]
 
 
 def _rational_krylov(matrix: Tensor, rhs: Tensor, shifts: Tensor, poles: list[float]) -> Tensor:
     """Galerkin solutions in the span of repeated solves at the poles, which holds those for all shifts near them."""
     factors = [shifted_cholesky(matrix, pole) for pole in poles]
     newest = basis = torch.linalg.qr(rhs).Q
-    image = matmul(matrix, basis)
+    image, needed = matmul(matrix, basis), factors
+    nearest = (shifts[:, None] / shifts.new_tensor(poles)).log().abs().argmin(1)
     while basis.shape[1] < len(matrix) / 3:
-        for factor in factors * 4:
+        for factor in needed * 3:
             newest = cholesky_solve(factor, newest)
             for _ in range(2):  # once leaves rounding error along the basis
                 newest = torch.linalg.qr(newest - basis @ (basis.T @ newest)).Q
@@ -105,6 +121,8 @@ def _rational_krylov(matrix: Tensor, rhs: Tensor, shifts: Tensor, poles: list[fl
         solution = basis @ small
         residual = (rhs - image @ small - shifts[:, None, None] * solution).norm(dim=1)
         rounding = 10 * torch.finfo(rhs.dtype).eps * values[-1] * solution.norm(dim=1)
-        if (residual <= _KRYLOV_TOLERANCE * rhs.norm(dim=0) + rounding).all():
+        pending = ~(residual <= _KRYLOV_TOLERANCE * rhs.norm(dim=0) + rounding).all(1)
+        needed = [factors[pole] for pole in nearest[pending].unique().tolist()]
+        if not needed:
             return solution
     raise torch.linalg.LinAlgError("the subspace did not converge")

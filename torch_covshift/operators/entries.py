@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels.bases import cosine
-from ..kernels.pairs import Pairs, distance_factors, distances_by_product
+from ..kernels.pairs import LARGEST_PRODUCT_NORM, Pairs, distance_factors, distances_by_product, subtract_near_pairs
 from ..kernels.stationary import Profile
 
 # Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
 # subtraction, and by 1e-7 times its square when they are found by inner products.
 _LARGEST_FLOAT32_COORDINATE = 100.0
-_LARGEST_PRODUCT_NORM = {torch.float32: 5.0, torch.float64: 1e3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +120,7 @@ class RadialEntries(Entries):
     @cached_property
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
-        if not self.profile.smooth or self.radius > _LARGEST_PRODUCT_NORM[self.working_dtype]:
+        if not self.profile.smooth or self.radius > LARGEST_PRODUCT_NORM[self.working_dtype]:
             return None
         left, right = distance_factors(self.a.detach(), self.b.detach())
         return left.to(self.working_dtype), right.to(self.working_dtype)
@@ -129,8 +128,8 @@ class RadialEntries(Entries):
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         squared = distances_by_product(a, b)
         cusp = not self.profile.smooth and self.working_dtype == torch.float64
-        if cusp or self.radius > _LARGEST_PRODUCT_NORM[torch.float64]:
-            squared = _subtract_near_pairs(squared, a, b)
+        if cusp or self.radius > LARGEST_PRODUCT_NORM[torch.float64]:
+            squared = subtract_near_pairs(squared, a, b)
         return self.profile(squared.to(self.working_dtype), Pairs(a, b))
 
     def tile(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
@@ -144,14 +143,6 @@ class RadialEntries(Entries):
         return super().tile_cost if self.factors is None else 250 + 3 * self.a.shape[1]
 
 
-def _subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Redo by subtraction the distances in which inner products cancelled more than four digits."""
-    i, j = (squared < 1e-4 * a.square().sum(1, keepdim=True)).nonzero(as_tuple=True)
-    step = max(1, squared.numel() // a.shape[1])  # so that the differences take no more memory than the tile
-    exact = [(a[rows] - b[columns]).square().sum(1) for rows, columns in zip(i.split(step), j.split(step))]
-    return squared.index_put((i, j), torch.cat(exact))
-
-
 @dataclass(frozen=True, eq=False)
 class WaveEntries(Entries):
     """cos(2 pi a . b)."""
@@ -161,7 +152,8 @@ class WaveEntries(Entries):
         if self.dtype == torch.float64 or 0 in (len(self.a), len(self.b)):
             return self.dtype
         # The median, because rough kernels draw a few huge frequencies whose features are noise anyway.
-        turns = (self.a.detach().square().mean(0) @ self.b.detach().square().median(0).values).sqrt()
+        a, b = (rows.detach()[:: len(rows) // 256 + 1] for rows in (self.a, self.b))
+        turns = (b.square() @ a.square().mean(0)).median().sqrt()
         return self.dtype if turns < _LARGEST_FLOAT32_COORDINATE / 10 else torch.float64
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:

@@ -44,10 +44,10 @@ class TiledOperator(KernelOperator):
         return product
 
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
-        i, j = (torch.arange(size, device=self.device)[index] for size, index in zip(self.shape, (rows, columns)))
+        i, j = (at if isinstance(at, Tensor) else range(size)[at] for size, at in zip(self.shape, (rows, columns)))
         block = allocate(len(i), len(j), dtype=self.dtype, device=self.device)
         for down, across in _tiles(len(i), len(j), self._side(ALONE), False):
-            block[down, across] = self.entries.tile(i[down], j[across])
+            block[down, across] = self.entries.tile(_as_index(i[down]), _as_index(j[across]))
         return block
 
     def cost(self, outputs: int) -> float:
@@ -65,6 +65,10 @@ class TiledOperator(KernelOperator):
     @cached_property
     def _device_side(self) -> int:
         return max(256, min(_DEVICE_TILE_SIDE, int((free_bytes(self.device) / _BYTES_PER_ENTRY) ** 0.5) // 256 * 256))
+
+
+def _as_index(at: Tensor | range) -> Index:
+    return slice(at.start, at.stop, at.step) if isinstance(at, range) else at
 
 
 def _tiles(height: int, width: int, side: int, upper_only: bool) -> Iterator[tuple[slice, slice]]:

@@ -1,5 +1,6 @@
 """The default solver: the fastest exact method for the problem."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import ConvergenceError
@@ -9,7 +10,9 @@ from .base import Problem, Solution, Solver
 from .cholesky import Cholesky
 from .conjugate_gradient import ConjugateGradient
 from .design import Design
-from .feature_space import check_size, solve_directly
+from .direct import solve_directly
+from .feature_space import check_size
+from .iteration import System
 from .sobolev import sobolev_scale, solve_sobolev
 
 MOST_DENSE_ROWS = {"cpu": 1500, "cuda": 8000}  # for one output; the dense solver gains with each further one
@@ -33,9 +36,13 @@ class Exact(Solver):
         dense_rows = MOST_DENSE_ROWS.get(rows.device.type, 0) + 40 * (len(rows.label_mean) - 1)
         if problem.leave_one_out or (dense_fits and rows.count <= dense_rows):
             return Cholesky().solve(problem)
-        try:
+        if not dense_fits:
             return ConjugateGradient().solve(problem)
-        except ConvergenceError:
-            if not dense_fits:
-                raise
+        with suppress(ConvergenceError):
+            return _WhileCheaperThanCholesky().solve(problem)
         return Cholesky().solve(problem)
+
+
+class _WhileCheaperThanCholesky(ConjugateGradient):
+    def most_iterations(self, system: System) -> int:
+        return max(100, system.problem.rows.count // 20)

@@ -93,10 +93,13 @@ class IterativeSolver(Solver):
         one_of(self.backend, "backend", BACKENDS)
         random_stream(self.seed, "check")
 
+    def most_iterations(self, system: System) -> int:
+        return self.max_iter or _MOST_ITERATIONS
+
     def iterate(self, system: System, start: Tensor | None = None) -> Outcome:
         run = _Run(system, self.tol, start)
         with progress_bar("conjugate gradients", total=100, unit="%") as bar:
-            while not run.converged and run.iterations < (limit := self.max_iter or _MOST_ITERATIONS):
+            while not run.converged and run.iterations < (limit := self.most_iterations(system)):
                 if not run.advance(limit - run.iterations, bar):
                     break
         if not run.converged:

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from ..linalg.blas import matmul
 from ..linalg.shifted import ShiftedInverse, shifted_cholesky
-from ..rows import Batch, by_weight, evenly
+from ..rows import Batch, by_weight
 from ..runtime.randomness import random_stream
 from .design import Design
 from .iteration import System
-from .probes import probe_points, relative_change
+from .probes import relative_change
 
 SAMPLE_PER_FEATURE = 6
 _SKETCH_COLUMNS = 8
-_FLOAT32_PRODUCT_NOISE = 1.5e-4  # above this, rounds of refinement cost more than working in float64
 _PILOT_SHARE = 3  # the sample is this many times the pilot sample from which leverage is estimated
 _LEVERAGE_POWER = 0.7  # damps the estimates' noise, and the pilot's overestimates
 
@@ -29,9 +28,7 @@ class PrimalSystem(System):
         super().__init__(design.problem)
         self._design, self._seed = design, seed
         self.rhs = design.rhs.repeat(1, len(self.problem.penalties))
-        probes = probe_points(self.problem.rows.sample(256, seed, evenly)[0], seed)
-        self._probes = design.strip(probes, torch.float64).T
-        self._dtype, self._sample_dtype = self._precisions(design.strip(probes, torch.float32).T - self._probes)
+        self._dtype, self._sample_dtype = design.precisions
         self._build(SAMPLE_PER_FEATURE * len(design.basis))
 
     def multiply(self, v: Tensor, columns: Tensor) -> Tensor:
@@ -41,7 +38,7 @@ class PrimalSystem(System):
         return self._inverse.solve(residual, columns // self.outputs)
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._agreed((a * b).sum(0))
+        return self._design.agreed((a * b).sum(0))
 
     def norm(self, residual: Tensor, preconditioned: Tensor) -> Tensor:
         return self.dot(residual, preconditioned).abs().sqrt()
@@ -50,8 +47,8 @@ class PrimalSystem(System):
         return self.rhs - self._design.multiply(solution, torch.float64) - self.shifts * solution
 
     def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
-        predictions = matmul(self._probes, torch.cat([solution, correction], 1))
-        return self._agreed(relative_change(predictions, self.problem.intercept))
+        predictions = matmul(self._design.probes.T, torch.cat([solution, correction], 1))
+        return self._design.agreed(relative_change(predictions, self.problem.intercept))
 
     def raise_precision(self) -> bool:
         raised, self._dtype = self._dtype != torch.float64, torch.float64
@@ -63,14 +60,6 @@ class PrimalSystem(System):
         self._sample_dtype = torch.float64
         self._build(3 * self._sample_size)
         return True
-
-    def _precisions(self, rounding: Tensor) -> tuple[torch.dtype, torch.dtype]:
-        """Of the products and of the sample, from float32's error in some features, relative to the penalty."""
-        rows = self.problem.rows
-        noise = self._agreed(rounding.square().mean(0)) * rows.total_weight / min(self.problem.shifts)
-        # Errors in the products are not averaged over the rows, as those in the sample's matrix are.
-        products, sample = noise.sum() / rows.count < _FLOAT32_PRODUCT_NOISE**2, noise.max() < 0.3
-        return torch.float32 if products else torch.float64, torch.float32 if sample else torch.float64
 
     def _build(self, sample_size: int) -> None:
         self._sample_size, importance = sample_size, by_weight
@@ -96,7 +85,3 @@ class PrimalSystem(System):
             return batch.weights * images.square().mean(1).clamp_min(1e-300) ** _LEVERAGE_POWER
 
         return leverage
-
-    def _agreed(self, values: Tensor) -> Tensor:
-        """The mean over ranks, so that rounding cannot make one stop before another."""
-        return self.team.sum(values) / self.team.size

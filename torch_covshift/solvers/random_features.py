@@ -22,7 +22,7 @@ class RandomFeatures(FeatureSolver):
     def solve(self, problem: Problem) -> Solution:
         stationary_terms(problem.kernel)
         check_size(problem, self.num_features)
-        origin = problem.rows.sample(1, self.seed)[0][0]  # a row that does not depend on batches or ranks
+        origin = problem.rows.typical[0]
         return self.solve_in(
             draw_fourier(problem.kernel, origin, self.num_features, self.orthogonal, self.seed), problem
         )
