@@ -19,6 +19,7 @@ RDATASETS: dict[str, tuple[str, str, str, list[str]]] = {  # R package, item, la
     "health": ("Ecdat", "VietNamI", "lnhhexp", []),
     "baseball": ("ISLR", "Hitters", "Salary", []),
     "ames": ("modeldata", "ames", "Sale_Price", []),
+    "census": ("AER", "Fertility", "work", []),
 }
 LOGGED_LABELS = {"diamonds", "wages", "ames", "baseball"}
 NAMES = ["flights", *RDATASETS]
