@@ -76,7 +76,7 @@ class Candidate:
     def fit(self, exponent: float, doubly_robust: bool) -> tuple[Member, Tensor]:
         """The member at its best penalty, and its held-out residuals in the labels' units."""
         # Leave-one-out gives every penalty for the price of one, while small ones make iterative solvers slow.
-        halves = range(-2, 13) if doubly_robust else range(-2, 2) if self.bench.splits else range(-8, 7)
+        halves = range(-2, 13) if doubly_robust else range(-1, 2) if self.bench.splits else range(-8, 7)
         factors = [10 ** (half / 2) for half in halves] if self.forced_penalty is None else [1.0]
         trial, start = self._try(exponent, factors, doubly_robust), factors.index(1.0)
         gains, errors = gain_over(trial.residuals, trial.residuals[start], self.held_weights)
