@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SMALLEST_FLOAT32_PENALTY = 1e-7  # relative to the mean of w k(x, x); below it the Woodbury identity needs float64
 _MEMORY_SHARE = 0.4
-_SPARSE_GAIN = {0.5: 0.4, 1.5: 0.55, 2.5: 0.75}  # by nu: the share of iterations left by the sparse term
+_SPARSE_GAIN = {0.5: 0.4, 1.5: 0.7, 2.5: 0.85}  # by nu: the share of iterations left by the sparse term
 _SPARSE_ROW_COST = {"cpu": 4e6, "cuda": 2e8}  # mostly the neighbour search, which runs on the host
 _SPARSE_ENTRY_COST = 1e4  # for each entry of the factor
 
