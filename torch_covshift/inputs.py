@@ -15,6 +15,8 @@ Columns = tuple[str, ...] | None
 
 def column_names(data: Data) -> Columns:
     """A DataFrame's column names, and None for anything else."""
+    if type(data).__name__ == "LazyFrame":
+        raise TypeError("a LazyFrame holds no rows yet: call its collect() first")
     return tuple(map(str, data.columns)) if hasattr(data, "columns") else None
 
 
@@ -67,15 +69,20 @@ def as_ratios(data: Data, name: str = "ratios") -> Tensor:
     return ratios
 
 
+def as_operand(data: Data, name: str, columns: Columns = None) -> Tensor:
+    """A tensor in float32 or float64, of any shape and with any values, for calls that read no data on the host."""
+    return _as_tensor(data, name, columns, finite=False)
+
+
 def like_input(result: Tensor, data: Data) -> Any:
     """A tensor on the device of ``data`` if that is a tensor, and a NumPy array otherwise."""
     return result.to(data.device) if isinstance(data, Tensor) else result.detach().cpu().numpy()
 
 
 def positive_number(value: Any, name: str) -> float:
-    if isinstance(value, str | bool) or not hasattr(value, "__float__"):
+    if isinstance(value, str | bool) or not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
         raise TypeError(f"{name} must be a number, not {value!r}")
-    number = float(value.detach() if isinstance(value, Tensor) else value)
+    number = float(value.item() if isinstance(value, Tensor | np.ndarray) else value)
     if not 0 < number < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {number}")
     return number

@@ -13,6 +13,7 @@ from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
 from .solvers import Exact, Problem, Solution, Solver
+from .solvers.probes import without_outliers
 from .state import Model, fingerprint, frozen_copy
 
 _FLOAT32_PREDICTION_ERROR = 1e-4
@@ -101,7 +102,7 @@ class KernelModel(Model[RidgeFit]):
             _require_agreement(problem, solver)
         with rows.team.in_step():
             solution = solver.solve(problem)
-        if rows.dtype == torch.float32 and _survives_float32(solution, rows.examples):
+        if rows.dtype == torch.float32 and _survives_float32(solution, without_outliers(rows.examples)):
             solution = replace(solution, dtype=torch.float32)
         return RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
 

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .. import regressor, ridge
-from ..inputs import Data, as_features, as_weights, positive_number
+from ..inputs import Data, as_features, as_weights, column_names, positive_number
 from ..kernels import RBF
 from ..solvers import Solver
 
@@ -25,12 +25,14 @@ class _Estimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _rows(self, X: Data) -> np.ndarray:
         """As in the rest of this package, and unlike in scikit-learn, a DataFrame's columns are aligned by name."""
-        names = list(getattr(self, "feature_names_in_", ()))
-        if names and sorted(names) == sorted(map(str, getattr(X, "columns", ()))):
-            X = X[names]
+        names = column_names(X)
+        if names and self._columns_ and names != self._columns_ and sorted(names) == sorted(self._columns_):
+            labels = dict(zip(names, X.columns))
+            X = X[[labels[name] for name in self._columns_]]
         return validate_data(self, X, reset=False, dtype=_FLOATS)
 
     def _labelled(self, X: Data, y: Data, fewest: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        self._columns_ = column_names(X)  # scikit-learn records only names that are text
         return validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True, ensure_min_samples=fewest)
 
     def _adopt(self, trial: "_Estimator") -> Self:

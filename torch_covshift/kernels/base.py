@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..inputs import Data, as_operand, column_names
 from ..runtime.precision import full_precision
 from .pairs import Block, Pairs, diagonal
 
@@ -38,8 +39,11 @@ class Kernel(nn.Module):
     def formula(self, pairs: Pairs) -> Block:
         raise NotImplementedError(f"{type(self).__name__} must define forward or formula")
 
-    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+    def forward(self, x: Data, z: Data = None) -> Tensor:
         """The block k(x_i, z_j): (..., n, d) and (..., m, d) to (..., n, m). Vectors are single features."""
+        if not (isinstance(x, Tensor) and isinstance(z, Tensor | None)):
+            columns = column_names(x)
+            x, z = as_operand(x, "x"), None if z is None else as_operand(z, "z", columns)
         x, z = (rows[:, None] if rows.ndim == 1 else rows for rows in (x, x if z is None else z))
         if x.shape[-1] != z.shape[-1]:
             raise ValueError(f"x has {x.shape[-1]} features, but z has {z.shape[-1]}")

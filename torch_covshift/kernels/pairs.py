@@ -1,7 +1,9 @@
 """The geometry that kernel formulas are written over, so that one formula serves every backend."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,9 @@ from torch.func import functional_call
 
 Block = Any  # a tensor, or a lazy tensor with the same arithmetic
 
+_IN_USE: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 _DIRECT_WIDTH = 4  # above this many features, a float64 matrix product beats subtraction
+LARGEST_PRODUCT_NORM = {torch.float32: 5.0, torch.float64: 1e3}  # of rows whose distances come from inner products
 LARGEST_EXPONENT = {torch.float32: 60.0, torch.float64: 300.0}  # exp(-s) stops here, short of slow denormals
 
 
@@ -17,6 +21,13 @@ def call_like_input(module: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Call a user's module with its parameters in the dtype and on the device of the inputs."""
     if not isinstance(module, nn.Module):
         return module(*inputs)
+    if torch.compiler.is_compiling():
+        return _call_with_casts(module, inputs)
+    with _IN_USE.setdefault(module, threading.RLock()):  # the casts stand in the module itself during the call
+        return _call_with_casts(module, inputs)
+
+
+def _call_with_casts(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     tensors, like = [*module.named_parameters(), *module.named_buffers()], inputs[0]
     cast = {name: value.to(like if value.is_floating_point() else like.device) for name, value in tensors}
     changed = {name: cast[name] for name, value in tensors if cast[name] is not value}
@@ -35,6 +46,15 @@ def distances_by_product(a: Tensor, b: Tensor) -> Tensor:
     left, right = distance_factors(a, b)
     squared = left @ right.mT
     return torch.where(squared > 64 * torch.finfo(a.dtype).eps * left[..., -2:-1], squared, 0)
+
+
+def subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Redo by subtraction the distances in which inner products cancelled more than four digits."""
+    near = (squared < 1e-4 * a.square().sum(-1, keepdim=True)).nonzero(as_tuple=True)
+    a, b = (rows.expand(*squared.shape[:-2], -1, -1) for rows in (a, b))
+    step = max(1, squared.numel() // a.shape[-1])  # so that the differences take no more memory than the block
+    parts = zip(*(index.split(step) for index in near))
+    return squared.index_put(near, torch.cat([(a[*at, i] - b[*at, j]).square().sum(-1) for *at, i, j in parts]))
 
 
 class Pairs:
@@ -76,12 +96,19 @@ class Pairs:
         if width <= _DIRECT_WIDTH:
             scales = self.constant(scale).expand(width)
             return sum(((a - b) * by).square() for (a, b), by in zip(self._columns(self.x, self.z), scales))
-        return distances_by_product(*self.scaled(scale)).to(self.x.dtype)
+        a, b = self.scaled(scale)
+        squared = distances_by_product(a, b)
+        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()  # no branching on data
+        if not traced and (a.detach().norm(dim=-1) > LARGEST_PRODUCT_NORM[a.dtype]).any():
+            squared = subtract_near_pairs(squared, a, b)
+        return squared.to(self.x.dtype)
 
     def scaled(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         """x and z in float64, centred together and then scaled, so that a far origin costs no digits."""
         some = self.z.detach()[..., :: max(1, self.z.shape[-2] // 64), :]
-        centre = some.double().nanmean(-2, keepdim=True).nan_to_num()
+        # The mean of the middle values, because one code for "missing", such as 1e30, would move the plain mean.
+        middle = some.sort(-2).values[..., some.shape[-2] // 3 : some.shape[-2] - some.shape[-2] // 3, :]
+        centre = middle.double().nanmean(-2, keepdim=True).nan_to_num()
         b = (self.z - centre) * scale.to(centre)
         return (b if self.x is self.z else (self.x - centre) * scale.to(centre)), b
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..inputs import as_operand
 from ..runtime.precision import full_precision
 from ..runtime.team import ALONE, Team
 
@@ -28,7 +29,8 @@ class KernelOperator(ABC):
 
     def __matmul__(self, v: Any) -> Tensor:
         """(m,) to (n,), or (m, k) to (n, k)."""
-        v = torch.as_tensor(v, device=self.device)
+        whole_numbers = isinstance(v, Tensor) and not (v.is_floating_point() or v.is_complex())
+        v = (v.to(self.dtype) if whole_numbers else as_operand(v, "v")).to(self.device)
         if v.ndim not in (1, 2) or len(v) != self.shape[1]:
             raise ValueError(f"v must have shape ({self.shape[1]},) or ({self.shape[1]}, k), not {tuple(v.shape)}")
         with full_precision():

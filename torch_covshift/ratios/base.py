@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, like_input
 from ..runtime.precision import full_precision
+from ..runtime.randomness import check_seed
 from ..state import Model
 from .overlap import measure_overlap
 from .samples import Samples, Units, as_samples, blocks, common_units
@@ -33,9 +34,7 @@ class Ratio(Model[RatioFit]):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
-        self.seed = int(seed)
+        self.seed = check_seed(seed)
 
     @torch.no_grad()
     @full_precision()

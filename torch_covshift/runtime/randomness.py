@@ -3,8 +3,12 @@
 import numpy as np
 
 
+def check_seed(seed: int) -> int:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
+    return int(seed)
+
+
 def random_stream(seed: int, purpose: str) -> np.random.Generator:
     """A stream for each purpose, none of which is the ``default_rng(seed)`` that may have made the user's data."""
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise ValueError(f"seed must be an integer of at least 0, not {seed!r}")
-    return np.random.default_rng([seed, *purpose.encode()])
+    return np.random.default_rng([check_seed(seed), *purpose.encode()])

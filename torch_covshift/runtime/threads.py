@@ -21,7 +21,12 @@ Result = TypeVar("Result")
 
 _FLOPS_PER_THREAD = 2e7  # less than this takes no longer than waking a thread
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # absent on Windows
+_TORCH = ctypes.CDLL(torch._C.__file__)
+_OPENMP_PARALLEL = getattr(_TORCH, "GOMP_parallel", None)  # absent on Windows
+
+if _OPENMP_PARALLEL and hasattr(_TORCH, "omp_pause_resource_all"):
+    # A forked child would wait for ever on OpenMP's idle threads, which it does not inherit. They restart on demand.
+    os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(1))
 
 
 @cache

@@ -14,7 +14,7 @@ from ..inputs import one_of, positive_integer, positive_number
 from ..linalg.cg import conjugate_gradient
 from ..operators import BACKENDS
 from ..runtime.progress import progress_bar
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import check_seed
 from .base import Problem, Solver
 
 PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself stays under 1e-3
@@ -91,7 +91,7 @@ class IterativeSolver(Solver):
         if self.max_iter is not None:
             positive_integer(self.max_iter, "max_iter")
         one_of(self.backend, "backend", BACKENDS)
-        random_stream(self.seed, "check")
+        check_seed(self.seed)
 
     def most_iterations(self, system: System) -> int:
         return self.max_iter or _MOST_ITERATIONS

@@ -53,7 +53,9 @@ def _require_stable(design: Design, root: Tensor, mean: Tensor, shift: float, be
     """Solve again with each column changed by the size of its rounding, and refuse predictions that move."""
     # The extra rows let a column's error leave the span of the others, as it does among the n rows.
     noise = torch.from_numpy(random_stream(0, "rounding").standard_normal((len(root) + 2, root.shape[1]))).to(root)
-    noise *= torch.finfo(root.dtype).eps * root.norm(dim=0) / len(noise) ** 0.5
+    sizes = root.norm(dim=0)
+    sizes[: len(mean)] += mean[:, 0].abs() * design.problem.rows.total_weight**0.5  # features round before centring
+    noise *= torch.finfo(root.dtype).eps * sizes / len(noise) ** 0.5
     noise[: len(root)] += root
     change = _ridge(noise, len(beta), shift)[1] - beta
     errors = relative_change((design.probes - mean).T @ torch.cat([beta, change], 1), design.problem.intercept)

@@ -43,6 +43,9 @@ class Model(nn.Module, Generic[State]):
 
     @state.setter
     def state(self, state: State) -> None:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                state = copy.deepcopy(state)  # tensors made in that mode could never be used with gradients
         self._state = state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
