@@ -113,5 +113,5 @@ def _pyplot() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("plots needs matplotlib: pip install 'torch_covshift[plots]'") from error
+        raise ImportError("plots needs matplotlib: pip install matplotlib") from error
     return pyplot

@@ -7,7 +7,7 @@ import torch
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Matern, Warped
-from torch_covshift.solvers import ConjugateGradient, iteration, preconditioning
+from torch_covshift.solvers import ConjugateGradient, conjugate_gradient, iteration, preconditioning
 
 
 def dense_residual(model, kernel, x, y, weights, penalty):
@@ -18,7 +18,9 @@ def dense_residual(model, kernel, x, y, weights, penalty):
 
 @pytest.mark.parametrize("tol", [1e-2, 1e-4, 1e-10])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_reported_residual_is_the_true_one(tol, dtype, device):
+@pytest.mark.parametrize("estimated_rows", [0, 10**6])
+def test_the_reported_residual_is_the_true_one(tol, dtype, estimated_rows, device, monkeypatch):
+    monkeypatch.setattr(conjugate_gradient, "_FEWEST_ESTIMATED_ROWS", estimated_rows)
     x, y, weights, _ = reference.problem(1200, 5, dtype=dtype, device=device)
     model = cs.KernelRidge(RBF(), 1e-6, ConjugateGradient(tol=tol), intercept=False).fit(x, y, weights)
     true = dense_residual(model, reference.rbf(), x, y, weights, 1e-6)

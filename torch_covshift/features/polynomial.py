@@ -27,7 +27,7 @@ def _power_series(kernel: nn.Module) -> Series | None:
         if any(part is None for part in parts):
             return None
         series = functools.reduce(Series.__add__ if isinstance(kernel, Sum) else Series.__mul__, parts)  # type: ignore[arg-type]
-        return series * float(kernel.scale) if isinstance(kernel, Scaled) else series  # type: ignore[operator]
+        return series * float(kernel.scale) if isinstance(kernel, Scaled) else series  # type: ignore[operator, return-value]
     return None
 
 

@@ -109,8 +109,8 @@ class Pairs:
         # The mean of the middle values, because one code for "missing", such as 1e30, would move the plain mean.
         middle = some.sort(-2).values[..., some.shape[-2] // 3 : some.shape[-2] - some.shape[-2] // 3, :]
         centre = middle.double().nanmean(-2, keepdim=True).nan_to_num()
-        b = (self.z - centre) * scale.to(centre)
-        return (b if self.x is self.z else (self.x - centre) * scale.to(centre)), b
+        b = (self.z - centre).mul_(scale.to(centre))
+        return (b if self.x is self.z else (self.x - centre).mul_(scale.to(centre))), b
 
     def sqrt(self, block: Block) -> Block:
         """The square root, with a zero gradient at 0 in place of an infinite one."""

@@ -40,7 +40,7 @@ class Profile:
     def slope(self) -> "Profile":
         """The derivative with respect to the squared distance."""
         polynomial = np.polynomial.Polynomial(self.coefficients)
-        coefficients = ((polynomial.deriv() - polynomial).coef / (2 if self.root else 1)).tolist()
+        coefficients = [float(term) / (2 if self.root else 1) for term in (polynomial.deriv() - polynomial).coef]
         if self.root and coefficients[0] == 0:
             return Profile(tuple(coefficients[1:]), root=True)
         return Profile(tuple(coefficients), self.root, over_s=self.root)

@@ -122,8 +122,7 @@ class RadialEntries(Entries):
         """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
         if not self.profile.smooth or self.radius > LARGEST_PRODUCT_NORM[self.working_dtype]:
             return None
-        left, right = distance_factors(self.a.detach(), self.b.detach())
-        return left.to(self.working_dtype), right.to(self.working_dtype)
+        return distance_factors(self.a.detach().to(self.working_dtype), self.b.detach().to(self.working_dtype))
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         squared = distances_by_product(a, b)

@@ -71,7 +71,7 @@ def _by_tiles(
     totals = [torch.zeros_like(source) if needed else None for source, needed in zip(sources, wanted)]
     higher_order = torch.is_grad_enabled()
     for rows, columns in operator.tiles():
-        places = [rows, columns, *[...] * len(names)]
+        places: list[Any] = [rows, columns, *[...] * len(names)]
         with torch.enable_grad():
             a, b, *values = parts = [source[place] for source, place in zip(sources, places)]
             tile = operator.entries.evaluate(a, b, dict(zip(names, values)))

@@ -18,6 +18,8 @@ from .probes import probe_points, relative_change
 
 _SMALLEST_FLOAT32_SHIFT = 3e-6  # times sqrt(n) and the mean of w k(x, x): the size of float32's error in S K S
 _CHECKED_ROWS = 128
+_FEWEST_ESTIMATED_ROWS = 25_000
+_FEWEST_PRODUCTS = 6  # that a solve is likely to take
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class DualSystem(System):
         self._probes = self._operator(probe_points(x, options.seed), self.operator.dtype)
         self._preconditioner = Preconditioner(problem, self.rows, kernel_diagonal, self._unit, options)
         self._preconditioner.build(self.operator)
+        self._store_for(round(self._preconditioner.iterations))
         self.patience = self._preconditioner.patience
 
     def relabel(self, y: Tensor) -> None:
@@ -102,7 +105,9 @@ class DualSystem(System):
     def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
         coefficients = self.coefficients(solution)
         single = self._precise is None and self.operator.dtype == torch.float32
-        if single and self.team.sum((~(self._rounding(coefficients) <= accuracy)).sum()):
+        # On few rows, estimating the rounding costs about as much as avoiding it.
+        few = len(coefficients) < _FEWEST_ESTIMATED_ROWS
+        if single and (few or self.team.sum((~(self._rounding(coefficients) <= accuracy)).sum())):
             self._precise = self._operator(self.rows.x, torch.float64)
         self.values = self.team.sum((self._precise or self.operator).multiply(coefficients, self.team))
         return self.rhs - self._image(self.values, solution, self.columns)
@@ -128,8 +133,11 @@ class DualSystem(System):
 
     def _use(self, dtype: torch.dtype) -> None:
         self.operator = self._operator(self.rows.x, dtype)
+        self._store_for(_FEWEST_PRODUCTS)
+
+    def _store_for(self, products: int) -> None:
         if self.options.backend == "auto" and self.team.size == 1 and len(self.rows.x) <= self.most_stored_rows:
-            self.operator = for_repeated_use(self.operator, len(self.columns), products=10)
+            self.operator = for_repeated_use(self.operator, len(self.columns), products)
 
     def _operator(self, x: Tensor, dtype: torch.dtype) -> KernelOperator:
         return build_operator(self.problem.kernel, x, self.rows.x, dtype, self.options.backend)

@@ -49,11 +49,11 @@ class Preconditioner:
         self._product_cost = max(self._team.collect(operator.cost(self._columns)))
         if operator.dtype != self.dtype:
             operator = build_operator(problem.kernel, x, x, self.dtype, self._options.backend)
-        cholesky, iterations = self._factor(operator, least_rank)
+        cholesky, self.iterations = self._factor(operator, least_rank)
         self.rank = cholesky.rank
         self.patience = max(40, int(4 * self._build_cost(self.rank) / self._iteration_cost(self.rank)))
         missed = float(cholesky.remainder.mean())
-        if self._rough and self._sparse_saving(self.rank, iterations) > 0:
+        if self._rough and self._sparse_saving(self.rank, self.iterations) > 0:
             nu, points = self._rough
             groups = earlier_neighbours(points, self._options.seed)
             # A little extra on the diagonal damps the few rows that their neighbours seem to predict too well.

@@ -62,7 +62,8 @@ class PrimalSystem(System):
         return True
 
     def _build(self, sample_size: int) -> None:
-        self._sample_size, importance = sample_size, by_weight
+        self._sample_size = sample_size
+        importance: Callable[[Batch], Tensor] = by_weight
         if sample_size < self.problem.rows.count:
             importance = self._leverage(self._gram(sample_size // _PILOT_SHARE, by_weight, self._seed + 1))
         self._inverse = ShiftedInverse(self._gram(sample_size, importance, self._seed + 2), self.problem.shifts)

@@ -50,7 +50,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
 
 
 def _interpolant(function: Callable[..., Any], degree: int, low: float, high: float) -> tuple[float, ...]:
-    return tuple(Chebyshev.interpolate(function, degree, [low, high]).convert(kind=Polynomial).coef.tolist())
+    return tuple(map(float, Chebyshev.interpolate(function, degree, [low, high]).convert(kind=Polynomial).coef))
 
 
 def _entry_function(variant: Variant) -> Any:

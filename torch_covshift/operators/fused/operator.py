@@ -157,7 +157,7 @@ class FusedOperator(TiledOperator):
     def _packed(self, rows: np.ndarray) -> np.ndarray:
         groups = self._padded(rows, self._lanes).reshape(-1, self._lanes, rows.shape[1])
         packed = _aligned(len(groups), rows.shape[1], self._lanes, dtype=self._dtype)
-        packed[:] = groups.transpose(0, 2, 1)
+        torch.from_numpy(packed).copy_(torch.from_numpy(groups).mT)
         return packed
 
 
