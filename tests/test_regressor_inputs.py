@@ -239,3 +239,24 @@ def test_intervals_refuse_to_go_on_without_a_known_ratio():
     model = reloaded(fitted(ratio=lambda x: x[:, 0].exp()), cs.ShiftRegressor())
     with pytest.raises(ValueError, match="construct it with that ratio"):
         model.interval(Z)
+
+
+def test_given_centres_are_in_the_units_and_columns_of_x():
+    x, z = (pd.DataFrame(rows * 1e3 + [1e4, 0, 0]) for rows in (X, Z))
+    solvers = cs.solvers.Nystrom(centers=x[[2, 0, 1]]), cs.solvers.Nystrom(len(x), "uniform")
+    given, drawn = (cs.ShiftRegressor(cs.kernels.Matern(), solver=solver).fit(x, Y).predict(z) for solver in solvers)
+    np.testing.assert_allclose(given, drawn, atol=0.05)
+
+
+def test_random_features_need_no_kernel():
+    model = cs.ShiftRegressor(solver=cs.solvers.RandomFeatures(300)).fit(X, Y, Z)
+    assert np.mean((model.predict(Z) - np.sin(2 * Z[:, 0]) - Z[:, 1]) ** 2) < 0.05
+
+
+@pytest.mark.parametrize("code", [9999, 9.97e36])
+def test_a_code_for_missing_does_not_set_the_unit_of_a_stationary_kernel(code):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    y = np.sin(2 * x[:, 0]) + x[:, 1]
+    x[0] = code
+    model = cs.ShiftRegressor(cs.kernels.RBF()).fit(x, y, Z)
+    assert np.mean((model.predict(Z) - np.sin(2 * Z[:, 0]) - Z[:, 1]) ** 2) < 0.05

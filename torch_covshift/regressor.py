@@ -1,9 +1,8 @@
 """The whole job in one call."""
 
 import copy
-import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -15,10 +14,11 @@ from .kernels.base import as_kernel, own_copy
 from .ratios import Classifier, Ratio, diagnose, truncate
 from .report import Report
 from .runtime.precision import full_precision
+from .runtime.randomness import check_seed
 from .selection.ensemble import WEIGHTINGS, Ensemble, fit_ensemble
 from .selection.trials import solver_for
 from .selection.validation import labelled_rows, target_rows
-from .solvers import Solver
+from .solvers import Nystrom, Solver
 from .state import Model
 
 
@@ -65,10 +65,8 @@ class ShiftRegressor(Model[ShiftFit]):
             raise TypeError(f"ratio must be None, an instance such as ratios.ULSIF() or a function, not {ratio!r}")
         if not isinstance(solver, Solver | None):
             raise TypeError(f"solver must be None or an instance such as solvers.Nystrom(), not {solver!r}")
-        if not isinstance(seed, numbers.Integral) or seed < 0:
-            raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
         self.kernel = None if kernel is None else as_kernel(kernel)
-        self.ratio, self.weighting, self.solver, self.seed = ratio, weighting, solver, int(seed)
+        self.ratio, self.weighting, self.solver, self.seed = ratio, weighting, solver, check_seed(seed)
         self.penalty = None if penalty is None else positive_number(penalty, "penalty")
 
     @full_precision()
@@ -79,6 +77,10 @@ class ShiftRegressor(Model[ShiftFit]):
         (rows, labels), columns = labelled_rows(x, y), column_names(x)
         target = None if x_target is None else target_rows(x_target, rows, columns)
         solver = solver_for(rows, self.solver, self.seed, default_kernels=self.kernel is None)
+        if isinstance(solver, Nystrom) and not isinstance(solver.centers, str):
+            solver = replace(
+                solver, centers=as_features(solver.centers, "centers", columns=columns, width=rows.shape[1])
+            )
         estimated = self._estimated_ratio(rows, target, columns)
         ratio = estimated or self._known_ratio()
         if target is None and (self.weighting == "doubly_robust" or (self.weighting == "truncated" and ratio is None)):

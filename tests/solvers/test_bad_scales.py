@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Polynomial, RationalQuadratic
-from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, conjugate_gradient, probes
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, conjugate_gradient, preconditioning, probes
 
 
 def rational_ridge(x, y, query, shift, weights, degree, intercept):
@@ -84,3 +84,33 @@ def test_outliers_do_not_become_probes():
     x = reference.problem(64)[0]
     x[0] = 1e9
     assert probes.probe_points(x, 0).abs().max() < 30
+
+
+@pytest.mark.parametrize("degree", [1, 5])
+def test_float32_polynomials_hold_far_from_the_rows(degree):
+    x, y, weights, query = reference.problem(2000, 2, dtype=torch.float32)
+    x = torch.stack([x[:, 0], x[:, 0] + 0.003 * x[:, 1]], 1) if degree == 1 else x.sigmoid()
+    single, double = (
+        cs.KernelRidge(Polynomial(degree), 1e-6).fit(x.to(dtype), y, weights)(3 * query.double())
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert reference.relative_error(single, double) < 1e-4
+
+
+def test_a_sparse_term_that_rounding_breaks_is_left_out(monkeypatch):
+    monkeypatch.setattr(preconditioning.Preconditioner, "_sparse_saving", lambda *_: 1.0)
+    monkeypatch.setattr(
+        preconditioning.Preconditioner,
+        "_blocks",
+        lambda _, sets: -torch.eye(sets.shape[1]).expand(len(sets), -1, -1).double(),
+    )
+    x, y, weights, query = reference.problem(400)
+    found = cs.KernelRidge(cs.kernels.Matern(), 1e-4, ConjugateGradient(max_rank=20)).fit(x, y, weights)(query)
+    assert reference.relative_error(found, reference.ridge(reference.matern(1.5), x, y, query, 1e-4, weights)) < 1e-3
+
+
+def test_overflow_in_float32_is_mended_without_a_warning(recwarn):
+    x, y, _, query = reference.problem(3000, 100, dtype=torch.float32)
+    large = cs.KernelRidge(Linear(), 1e35).fit(1e19 * x, y)(1e19 * query)
+    assert reference.relative_error(large, cs.KernelRidge(Linear()).fit(x, y)(query)) < 1e-4
+    assert not recwarn

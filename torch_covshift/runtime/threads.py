@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -58,7 +59,8 @@ def split(length: int, parts: int) -> list[slice]:
 
 
 def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    """``[work(task) for task in tasks]``, one thread each."""
+    """``[work(task) for task in tasks]``, one thread each. Overflow is silent, as in torch: callers check results."""
+    work = np.errstate(all="ignore")(work)
     if len(tasks) == 1:
         return [work(tasks[0])]
     if _OPENMP_PARALLEL is None:

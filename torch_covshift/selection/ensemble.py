@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..solvers import Solver
+from ..features.fourier import stationary_terms
+from ..kernels import Linear, Matern, Polynomial
+from ..solvers import Nystrom, RandomFeatures, Solver
 from .candidates import Candidate, Member, Weighting
 from .families import default_families, has_units, own_family
 from .likelihood import NoiseModel
@@ -20,6 +22,7 @@ WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
 _FEWEST_NESTED_ROWS = 10
 _QUERY_ROWS = 2**15  # at a time, as the kernels' transforms widen each row
 _COMPARED_TARGET_ROWS = 1000
+_FARTHEST = 1e4  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,15 @@ def fit_ensemble(
         raise ValueError(
             f"weighting='doubly_robust' needs at least {_FEWEST_NESTED_ROWS} rows of x, for folds in folds"
         )
+    if isinstance(solver, RandomFeatures):
+        kernel = Matern() if kernel is None else kernel  # the default kernels have no random features
+        stationary_terms(kernel)
     # The published estimators have one kernel, plain labels and no weights but the ratio's.
     flexible = kernel is None and weighting in ("auto", "none")
     scaling = _scaling(kernel, x, x_target)
     x, x_target = scaling(x), None if x_target is None else scaling(x_target)
+    if isinstance(solver, Nystrom) and isinstance(solver.centers, Tensor):
+        solver = replace(solver, centers=scaling(solver.centers.to(x.device)))
     families = default_families(x)[: None if flexible else 1] if kernel is None else [own_family(kernel, x)]
     bench = Bench(x, x_target, solver, seed, closed_form=weighting != "doubly_robust")
     method = weighting
@@ -107,4 +115,11 @@ def _stack(
 def _scaling(kernel: nn.Module | None, x: Tensor, x_target: Tensor | None) -> Scaling:
     if kernel is None:
         return standardise(x, plausible_range(x, x_target))
-    return keep_units(x) if has_units(kernel) else standardise(x)
+    if has_units(kernel):
+        return keep_units(x)
+    if any(isinstance(part, Linear | Polynomial) for part in kernel.modules()):
+        return standardise(x)
+    # Wild values must not set the unit. Stationary kernels cannot tell very far rows from rows further still.
+    scaling = standardise(x, plausible_range(x, x_target))
+    reach = _FARTHEST / scaling.gain
+    return replace(scaling, low=scaling.centre - reach, high=scaling.centre + reach)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ConvergenceError
+from ..kernels.bases import Monomials
 from ..linalg.blas import GRAM_PART, gram, matmul
 from ..linalg.shifted import ShiftedInverse
 from ..runtime.randomness import random_stream
@@ -75,6 +76,9 @@ def _ill_conditioned(design: Design, matrix: Tensor, inverse: ShiftedInverse) ->
 
 def _survives_float32(design: Design, matrix: Tensor, inverse: ShiftedInverse, beta: Tensor) -> bool:
     """Whether a random change in the matrix, of the size of its rounding, leaves the predictions in place."""
+    # An exact fit must also hold far from the probes, where nearly dependent monomials no longer cancel.
+    if isinstance(design.basis.kernel, Monomials) and design.agreed(inverse.condition()) > 1000 + 20 * len(matrix):
+        return False
     spread, columns = matrix.diagonal().abs().sqrt()[:, None], beta.flatten(1)
     noise = torch.from_numpy(random_stream(0, "rounding").standard_normal((len(matrix), 1))).to(matrix)
     parts = max(1, design.problem.rows.count / min(design.strip_rows, GRAM_PART))  # whose errors average out

@@ -1,6 +1,7 @@
 """How strong a preconditioner the exact solver builds. Costs are in flops of a large float32 matrix product."""
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -58,8 +59,9 @@ class Preconditioner:
             groups = earlier_neighbours(points, self._options.seed)
             # A little extra on the diagonal damps the few rows that their neighbours seem to predict too well.
             shift = problem.shifts[0] + missed * nu / 3
-            self._inverse = LowRankPlusSparseInverse(cholesky.factor, self._blocks, groups, shift, self._excluded)
-        else:
+            with suppress(torch.linalg.LinAlgError):  # beside a far larger term, the remainder is lost to rounding
+                self._inverse = LowRankPlusSparseInverse(cholesky.factor, self._blocks, groups, shift, self._excluded)
+        if self._inverse is None:
             shifts = [shift + missed for shift in problem.shifts]
             self._inverse = LowRankInverse(cholesky.factor, shifts, self._excluded, self._team)
 
