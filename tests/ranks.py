@@ -57,6 +57,10 @@ def warm_start(x, y, weights, query, group):
     return model(query)
 
 
+def badly_scaled(x, y, weights, query, group):
+    return cs.KernelRidge(Polynomial(3), 1e-10).fit(x + 300, y, weights, group=group)(query + 300)
+
+
 def constrained(x, y, weights, query, group):
     return cs.ConstrainedRegression(RBF(), 2.0).fit(x, y, weights, group=group)(query)
 
@@ -73,6 +77,7 @@ JOBS = {
     "features": fit(RBF(), RandomFeatures(101)),
     "features cg": fit(Matern(2.5), RandomFeatures(100, method="cg"), dtype=torch.float32),
     "polynomial": fit(Polynomial(2)),
+    "badly scaled": badly_scaled,
     "sobolev": fit(Sobolev(), width=1),
     "path": path(ConjugateGradient(), False),
     "leave one out": path(Nystrom(60), True),

@@ -114,3 +114,11 @@ def test_overflow_in_float32_is_mended_without_a_warning(recwarn):
     large = cs.KernelRidge(Linear(), 1e35).fit(1e19 * x, y)(1e19 * query)
     assert reference.relative_error(large, cs.KernelRidge(Linear()).fit(x, y)(query)) < 1e-4
     assert not recwarn
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_iterations_on_nearly_constant_features_reach_their_tolerance(seed):
+    x = np.random.default_rng(seed).random((500, 1)).astype(np.float32)
+    y = np.sin((3 + seed) * x[:, 0])
+    found = cs.KernelRidge(RBF(10), 1e-10, Nystrom(method="cg")).fit(x, y).predict(x)
+    assert reference.relative_error(found, reference.ridge(reference.rbf(10), x, y, x, 1e-10)) < 1e-3

@@ -65,6 +65,15 @@ class Design:
             sums += operator.multiply_twice(coefficients, batch.weights / self.mean_weight, offset)
         return self.basis.mix(self.team.sum(sums)) * self.mean_weight
 
+    def multiply_closely(self, v: Tensor) -> Tensor:
+        """`multiply` in two float64 passes, which also take out the mean that rounding leaves in Phi v."""
+        coefficients, offset = self.basis.expand(v), self.mean.T @ v
+        sums, total = torch.zeros_like(v), torch.zeros_like(offset)
+        for operator, batch in self._batches(torch.float64):
+            values = batch.weights[:, None] * (operator.multiply(coefficients) - offset)
+            sums, total = sums + operator.T.multiply(values), total + values.sum(0)
+        return self.basis.mix(self.team.sum(sums)) - self.mean * self.team.sum(total)
+
     def gram(self, parts: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype = torch.float64) -> Tensor:
         """Phi.T W Phi over the ranks' pairs of rows and weights."""
         total, mean = self.basis.mixing.new_zeros(len(self.basis), len(self.basis)), self.mean.to(dtype)

@@ -23,6 +23,7 @@ class PrimalSystem(System):
     """Preconditioned by the same system on a sample of the rows, drawn by leverage. Every rank holds whole vectors."""
 
     patience = 40
+    _closely = False  # the last rise in precision, after float64
 
     def __init__(self, design: Design, seed: int) -> None:
         super().__init__(design.problem)
@@ -32,7 +33,7 @@ class PrimalSystem(System):
         self._build(SAMPLE_PER_FEATURE * len(design.basis))
 
     def multiply(self, v: Tensor, columns: Tensor) -> Tensor:
-        return self._design.multiply(v, self._dtype) + self.shifts[columns] * v
+        return self._product(v, self._dtype) + self.shifts[columns] * v
 
     def precondition(self, residual: Tensor, columns: Tensor) -> Tensor:
         return self._inverse.solve(residual, columns // self.outputs)
@@ -44,15 +45,17 @@ class PrimalSystem(System):
         return self.dot(residual, preconditioned).abs().sqrt()
 
     def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
-        return self.rhs - self._design.multiply(solution, torch.float64) - self.shifts * solution
+        return self.rhs - self._product(solution, torch.float64) - self.shifts * solution
 
     def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
         predictions = matmul(self._design.probes.T, torch.cat([solution, correction], 1))
         return self._design.agreed(relative_change(predictions, self.problem.intercept))
 
     def raise_precision(self) -> bool:
-        raised, self._dtype = self._dtype != torch.float64, torch.float64
-        return raised
+        if self._closely:
+            return False
+        self._closely, self._dtype = self._dtype == torch.float64, torch.float64
+        return True
 
     def raise_rank(self) -> bool:
         if self._sample_size >= self.problem.rows.count and self._sample_dtype == torch.float64:
@@ -60,6 +63,9 @@ class PrimalSystem(System):
         self._sample_dtype = torch.float64
         self._build(3 * self._sample_size)
         return True
+
+    def _product(self, v: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._design.multiply_closely(v) if self._closely else self._design.multiply(v, dtype)
 
     def _build(self, sample_size: int) -> None:
         self._sample_size = sample_size
