@@ -15,14 +15,22 @@ from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomF
 
 
 def fit(scale: float) -> None:
-    header("method", "dtype", "tol", "seconds", "scikit-learn", "ratio", "test error", "scikit-learn's")
-    for dtype in (torch.float32, torch.float64):
-        task = Task.from_table("flights", int(200_000 * scale), penalty=1e-6, dtype=dtype)
-        for solver, peer in ((Nystrom, "Nystroem"), (RandomFeatures, "RBFSampler")):
-            base, (_, theirs) = timed(partial(peers.scikit_learn_features, task, peer, 2000), budget=5)
-            for tol in (1e-4, 1e-2):
-                seconds, (_, found) = timed(partial(peers.ours, task, solver(2000, tol=tol), True), budget=4)
-                row(solver.__name__, dtype, tol, seconds, base, base / seconds, task.error(found), task.error(theirs))
+    settings = {
+        "Nystroem": {
+            "Nystrom()": Nystrom(),
+            "tol=1e-2": Nystrom(tol=1e-2),
+            'centers="pivoted"': Nystrom(centers="pivoted"),
+        },
+        "RBFSampler": {"RandomFeatures()": RandomFeatures(), "tol=1e-2": RandomFeatures(tol=1e-2)},
+    }
+    header("solver", "dtype", "seconds", "scikit-learn", "ratio", "test error", "scikit-learn's")
+    for dtype in ("float32", "float64"):
+        task = Task.from_table("flights", int(200_000 * scale), penalty=1e-6, dtype=getattr(torch, dtype))
+        for peer, solvers in settings.items():
+            base, (_, theirs) = timed(partial(peers.scikit_learn_features, task, peer, 2000), 20, most_runs=2)
+            for name, solver in solvers.items():
+                seconds, (_, found) = timed(partial(peers.ours, task, solver, True), 20, most_runs=2)
+                row(name, dtype, seconds, base, base / seconds, task.error(found), task.error(theirs))
 
 
 def path(scale: float) -> None:

@@ -36,7 +36,7 @@ def test_orthogonal_frequencies_lower_the_error():
     assert orthogonal < 0.8 * plain
 
 
-@pytest.mark.parametrize("rule", ["auto", "uniform", "weighted", "pivoted", "target"])
+@pytest.mark.parametrize("rule", ["uniform", "weighted", "pivoted", "target"])
 def test_nystrom_features_are_exact_at_their_centres(rule, device):
     x, _, weights, query = reference.problem(device=device)
     features = Nystrom(Matern(), 40, rule).fit(x, weights, query)

@@ -18,7 +18,7 @@ SOLVERS = [
     Cholesky(),
     *(ConjugateGradient(backend=backend, max_rank=4, **TIGHT) for backend in ("auto", "fused", "tiled")),
     *(ConjugateGradient(backend=backend, tol=1e-12) for backend in ("keops", "triton")),
-    *(Nystrom(5, rule) for rule in ("auto", "uniform", "weighted", "target")),
+    *(Nystrom(5, rule) for rule in ("pivoted", "uniform", "weighted", "target")),
     Nystrom(50),
     Nystrom(5, backend="fused", method="cg", **TIGHT),
     RandomFeatures(7),

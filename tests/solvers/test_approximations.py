@@ -68,6 +68,13 @@ def test_a_streamed_fit_equals_the_one_in_memory(source, solver, device, tmp_pat
     assert reference.relative_error(model(query), expected(query)) < 2e-4
 
 
+def test_few_distinct_rows_all_become_centres():
+    x, y, _, query = reference.problem(3000)
+    model = cs.KernelRidge(RBF(), 1e-4, Nystrom(40)).fit(x[:30].repeat(100, 1), y)
+    expected = reference.ridge(reference.rbf(), x[:30], y.view(100, 30).mean(0), query, 1e-4)
+    assert reference.relative_error(model(query), expected) < 1e-6
+
+
 def test_centres_cover_a_sorted_stream_and_data_from_the_same_seed():
     x = np.random.default_rng(0).random(20_000)
     for values in (x, np.sort(x)):

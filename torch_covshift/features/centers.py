@@ -1,19 +1,23 @@
 """The choice of Nyström centres."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, one_of
-from ..kernels.pairs import diagonal
+from ..kernels import Warped
+from ..kernels.base import is_plain
+from ..kernels.pairs import Pairs, diagonal
 from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
 from ..rows import Rows, by_weight, evenly
 from ..runtime.randomness import random_stream
 from ..runtime.team import Team
 
-RULES = ("auto", "uniform", "weighted", "pivoted", "target")
+RULES = ("uniform", "weighted", "pivoted", "target")
 
 _POOL_PER_CENTER = 3
+_LEAST_POOL = 4096  # enough to meet every row of a table that has few distinct ones
 _SMALLEST_PIVOT = 1e-11  # of k(x, x); a centre that adds less is a combination of the others but for rounding
 
 
@@ -32,7 +36,10 @@ def choose_centers(
         if len(centers) == 0:
             raise ValueError("centers has no rows")
     elif rule in ("uniform", "weighted"):
-        centers = rows.sample(count, seed, by_weight if rule == "weighted" else evenly)[0]
+        pool, _ = rows.sample(
+            max(_POOL_PER_CENTER * count, _LEAST_POOL), seed, by_weight if rule == "weighted" else evenly
+        )
+        centers = pool[_first_copies(kernel, pool)[:count]]
     else:
         if rule == "target" and target is None:
             raise ValueError("centers='target' needs the target rows: pass x_target to fit")
@@ -41,6 +48,14 @@ def choose_centers(
     centers = _independent(kernel, centers)
     # Ranks with different hardware may round differently, so all take the first one's choice.
     return rows.team.gather(centers if rows.team.rank == 0 else centers[:0])
+
+
+def _first_copies(kernel: nn.Module, x: Tensor) -> Tensor:
+    """The positions, in order, of the rows that differ from all earlier ones in what the kernel sees of them."""
+    if is_plain(kernel, Warped):
+        return _first_copies(kernel.kernel, Pairs(x, x).mapped(kernel.transform).x)
+    _, first = np.unique(x.cpu().numpy(), axis=0, return_index=True)
+    return torch.from_numpy(np.sort(first)).to(x.device)
 
 
 def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -69,10 +69,12 @@ def draw_fourier(kernel: nn.Module, origin: Tensor, count: int, orthogonal: bool
     for (scale, term), part in zip(terms, split(count, len(terms))):
         size = part.stop - part.start
         pairs = (size + 1) // 2
-        frequencies = _normal_rows(pairs, width, orthogonal, random) * term.spectral_scales(pairs, random)[:, None]
+        draws = _normal_rows(pairs, width, orthogonal, random), term.spectral_scales(pairs, random)[:, None]
+        directions, lengths = (torch.as_tensor(draw, device=origin.device) for draw in draws)
         # A random phase for each pair changes nothing in it, and keeps an odd feature out unbiased.
         phases = random.random((pairs, 1)).repeat(2, 0) + np.tile([[0.0], [0.25]], (pairs, 1))
-        unit, phase = (torch.from_numpy(draw[:size]).to(origin.device) for draw in (frequencies.repeat(2, 0), phases))
+        unit = (directions * lengths).repeat_interleave(2, 0)[:size]
+        phase = torch.from_numpy(phases[:size]).to(origin.device)
         waves.append(torch.cat([unit * term.inverse_lengthscale(width).to(unit) / math.tau, phase], 1))
         amplitudes.append((torch.as_tensor(scale, device=unit.device).double() * 2 / size).sqrt().expand(size))
     return Basis(Waves(origin.detach().clone()), torch.cat(waves), torch.cat(amplitudes))

@@ -16,15 +16,15 @@ class Nystrom(FeatureMap):
     """phi(x) = k(x, Z) L^-T, where L L^T = k(Z, Z) on up to ``num_centers`` centres Z.
 
     ``centers`` is "uniform", "weighted", "pivoted" (randomly pivoted Cholesky of the weighted rows), "target" (the
-    same, of source and target rows together), "auto" ("target" if there are target rows, else "pivoted"), or the
-    rows themselves. Centres that the others span are dropped, and their features are 0.
+    same, of source and target rows together), or the rows themselves. Centres that the others span are dropped,
+    and their features are 0.
     """
 
     def __init__(
         self,
         kernel: nn.Module,
         num_centers: int = 1000,
-        centers: str | Data = "auto",
+        centers: str | Data = "uniform",
         seed: int = 0,
         learn_kernel: bool = False,
     ) -> None:

@@ -17,7 +17,7 @@ class Nystrom(FeatureSolver):
     """
 
     num_centers: int = 2000
-    centers: str | Data = "auto"
+    centers: str | Data = "uniform"
 
     def __post_init__(self) -> None:
         super().__post_init__()
