@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..inputs import one_of
@@ -67,7 +68,7 @@ class Stationary(Kernel):
             raise ValueError(f"lengthscale has {self.log_lengthscale.numel()} values, but x has {width} features")
         return (-self.log_lengthscale.double()).exp()
 
-    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
+    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray | Tensor:
         """Draws of t such that t times a standard normal vector is a frequency of the kernel at lengthscale 1."""
         raise NotImplementedError
 
@@ -143,6 +144,11 @@ class RationalQuadratic(Stationary):
         # Not a power, which KeOps takes in single precision.
         return pairs.exp_minus((pairs.squared_distance(scale) + 1).log() * pairs.constant(self.alpha))
 
-    def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray:
-        alpha = float(self.alpha.detach())
-        return random.gamma(alpha, 1 / alpha, count) ** 0.5
+    def spectral_scales(self, count: int, random: np.random.Generator) -> Tensor:
+        from scipy.special import gammaincinv
+
+        # Quantiles of the gamma distribution, which unlike its usual draws are smooth in alpha.
+        alphas = float(self.alpha.detach()) * np.exp([[-1e-5], [0.0], [1e-5]])
+        scales = np.sqrt(gammaincinv(alphas, random.random(count)) / alphas)
+        below, middle, above = torch.from_numpy(scales).to(self.log_alpha.device)
+        return middle + (above - below) / 2e-5 * (self.log_alpha - self.log_alpha.detach())
