@@ -159,7 +159,7 @@ def test_float32_gradients_are_accurate_at_the_default_tolerance(penalty, max_ra
 
 @pytest.mark.parametrize(
     "make",
-    [partial(Nystrom, 60), partial(Nystrom, 400), partial(RandomFeatures, 200)],
+    [partial(Nystrom, 60), partial(Nystrom, 400, "pivoted"), partial(RandomFeatures, 200)],
     ids=["few", "dependent", "waves"],
 )
 def test_iterative_feature_solvers_have_the_gradients_of_direct_ones(make, device):

@@ -29,7 +29,7 @@ def test_parallel_work_keeps_its_order_and_its_errors(two_threads):
 def test_threaded_fits_match_the_reference(two_threads):
     x, y, weights, query = reference.problem(2500)
     expected = reference.ridge(reference.rbf(), x, y, query, 1e-4, weights)
-    for solver in (cs.solvers.ConjugateGradient(), cs.solvers.Nystrom(600, method="cg")):
+    for solver in (cs.solvers.ConjugateGradient(), cs.solvers.Nystrom(600, "pivoted", method="cg")):
         assert (
             reference.relative_error(cs.KernelRidge(cs.kernels.RBF(), 1e-4, solver).fit(x, y, weights)(query), expected)
             < 1e-3

@@ -1,5 +1,7 @@
 """The choice of Nyström centres."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ def choose_centers(
         pool, _ = rows.sample(
             max(_POOL_PER_CENTER * count, _LEAST_POOL), seed, by_weight if rule == "weighted" else evenly
         )
-        centers = pool[_first_copies(kernel, pool)[:count]]
+        centers = pool[_copies_last(kernel, pool)[:count]]
     else:
         if rule == "target" and target is None:
             raise ValueError("centers='target' needs the target rows: pass x_target to fit")
@@ -50,12 +52,14 @@ def choose_centers(
     return rows.team.gather(centers if rows.team.rank == 0 else centers[:0])
 
 
-def _first_copies(kernel: nn.Module, x: Tensor) -> Tensor:
-    """The positions, in order, of the rows that differ from all earlier ones in what the kernel sees of them."""
+def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:
+    """The order of the rows, but with those that the kernel can hardly tell from an earlier one at the end."""
     if is_plain(kernel, Warped):
-        return _first_copies(kernel.kernel, Pairs(x, x).mapped(kernel.transform).x)
-    _, first = np.unique(x.cpu().numpy(), axis=0, return_index=True)
-    return torch.from_numpy(np.sort(first)).to(x.device)
+        return _copies_last(kernel.kernel, Pairs(x, x).mapped(kernel.transform).x)
+    # Cells, not equality, and edges off round numbers, so that a tiny move of one copy leaves the centres as they are.
+    cell = (x.double().std(0, correction=0).clamp_min(1e-300).log2().floor() - 10).exp2()
+    _, first = np.unique((x / cell + math.pi).floor().cpu().numpy(), axis=0, return_index=True)
+    return torch.from_numpy(np.argsort(~np.isin(np.arange(len(x)), first), kind="stable")).to(x.device)
 
 
 def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tensor, Tensor]:
