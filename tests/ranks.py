@@ -120,8 +120,8 @@ class Failing(RBF):
         self.stop, self._calls = stop, 0
 
     def forward(self, x, z):
-        self._calls += 1
-        if self._calls == 25 and dist.get_rank() == dist.get_world_size() - 1:
+        self._calls += x.dtype == torch.float32  # the checks before the solve are in float64
+        if self._calls == 4 and dist.get_rank() == dist.get_world_size() - 1:
             os._exit(1) if self.stop == "exit" else torch.empty(-1)
         return torch.cdist(x, z).square().neg().exp()
 

@@ -3,8 +3,8 @@
 from . import features, kernels, plots, ratios, selection, solvers, theory
 from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
-from .intervals import conformal_radius
 from .head import RidgeHead
+from .intervals import conformal_radius
 from .loss import TruncatedLoss
 from .operators import kernel_operator
 from .ratios import truncate

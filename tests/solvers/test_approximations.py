@@ -75,6 +75,12 @@ def test_few_distinct_rows_all_become_centres():
     assert reference.relative_error(model(query), expected) < 1e-6
 
 
+def test_a_linear_term_on_timestamps_is_refused_rather_than_rounded_away():
+    x, y, _, _ = reference.problem()
+    with pytest.raises(ValueError, match="centre and scale x"):
+        cs.KernelRidge(RBF() + Linear(), solver=Nystrom(50)).fit(x + 1.7e9, y)
+
+
 def test_centres_cover_a_sorted_stream_and_data_from_the_same_seed():
     x = np.random.default_rng(0).random(20_000)
     for values in (x, np.sort(x)):

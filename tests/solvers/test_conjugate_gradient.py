@@ -58,6 +58,12 @@ def test_a_hopeless_penalty_raises(solver):
         cs.KernelRidge(RBF(10), 1e-25, solver).fit(*reference.problem(200, 1)[:3])
 
 
+def test_labels_whose_squares_underflow_are_refused():
+    x, y, _, _ = reference.problem()
+    with pytest.raises(ValueError, match="rescale"):
+        cs.KernelRidge(RBF(), solver=ConjugateGradient()).fit(x, 1e-200 * y)
+
+
 def test_the_rank_rises_when_convergence_is_slow(monkeypatch):
     ranks, build = [], preconditioning.Preconditioner.build
     monkeypatch.setattr(

@@ -118,6 +118,9 @@ class _Run:
     def __init__(self, system: System, tol: float, start: Tensor | None) -> None:
         self.system, self.tol, self.iterations = system, tol, 0
         self.solution, self.residual = torch.zeros_like(system.rhs), system.rhs
+        size = system.team.sum(system.rhs.abs().sum(0))
+        if ((size > 0) & (size < 1e-120)).any():  # its square would underflow, and pass for converged
+            raise ValueError("y or the weights are too close to 0 for float64: rescale them")
         self._measure()
         if start is not None:
             self._accept(start)
