@@ -72,9 +72,9 @@ def fit_and_predict(model, x, y, weights, query):
 
 
 def medium() -> None:
-    peer = partial(peers.rlaopt_pcg, rank=400)
-    peer(make_task(500))
+    peers.rlaopt_pcg(make_task(500), rank=20)  # imports
     for case, options in VARIANTS.items():
+        peer = partial(peers.rlaopt_pcg, rank=40 if case == "d = 2" else 200)  # it fails past the matrix's own rank
         compare_fits(f"20,000 rows, {case}", make_task(20_000, **options), peers.ours, "rlaopt", peer)
 
 

@@ -120,7 +120,9 @@ def rlaopt_pcg(task: Task, rank: int):
     matrix = kernel(task.x).to_dense().mul_(root).mul_(root.T)
     system = LinSys(matrix, root * task.y.reshape(len(root), -1), task.shift)
     config = PCGConfig(preconditioner_config=NystromConfig(rank_init=rank, base_damping=task.shift))
+    torch.set_default_dtype(task.x.dtype)  # it makes some of its vectors in the default dtype
     result = PCG(system, config).solve(stopping_criteria=PCGStoppingCriteria(tol=TOLERANCE, max_iters=300))
+    torch.set_default_dtype(torch.float32)
     coefficients = root * result.solution
     return coefficients, kernel(task.query, task.x) @ coefficients
 
