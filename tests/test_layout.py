@@ -55,7 +55,7 @@ def test_every_place_has_a_layer():
     assert set(map(place, FILES)) == set(LAYER)
 
 
-@pytest.mark.parametrize("name", LAYER)
+@pytest.mark.parametrize("name", sorted(LAYER))
 def test_imports_come_from_earlier_layers(name):
     pairs = [(module, used) for module in FILES if place(module) == name for used in imports(module)]
     assert [(module, used) for module, used in pairs if place(used) != name and LAYER[place(used)] >= LAYER[name]] == []
