@@ -1,5 +1,6 @@
 """The demo and the benchmarks keep working, at sizes too small to time."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 def run(script, *arguments):
-    result = subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True)
+    command, environment = (
+        [sys.executable, SCRIPTS / script, *arguments],
+        os.environ | {"PYTHONPATH": str(SCRIPTS.parent)},
+    )
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

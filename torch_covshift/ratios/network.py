@@ -77,7 +77,8 @@ def _train(
         for batch in torch.from_numpy(random.integers(len(training), size=(steps, _BATCH))).to(u.device):
             with torch.enable_grad():
                 loss(training[batch]).backward()
-            optimiser.step()
+            with torch.device("cpu"):  # torch 2.11 makes the step counter on the default device
+                optimiser.step()
             optimiser.zero_grad()
         network.eval()
         if (error := float(loss(validation))) < lowest:
