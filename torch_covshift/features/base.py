@@ -12,7 +12,6 @@ from ..kernels.pairs import Pairs
 from ..linalg.blas import lower_matmul, matmul
 from ..operators import build_operator
 from ..rows import Rows, as_rows
-from ..runtime.memory import allocate
 from ..runtime.precision import full_precision
 from ..state import Model, frozen_copy
 
@@ -100,7 +99,7 @@ class FeatureMap(Model[FeatureState]):
         """The features of a tensor, an array or a DataFrame, without gradients."""
         state, basis = self.state, self._basis()
         rows = as_features(x, columns=state.columns, width=state.example.shape[1]).to(state.example.device)
-        features = allocate(len(rows), self(state.example).shape[1], dtype=rows.dtype, device=rows.device)
+        features = torch.empty(len(rows), self(state.example).shape[1], dtype=rows.dtype, device=rows.device)
         features[:, len(basis) :] = 0
         for part, out in zip(rows.split(4096), features.split(4096)):
             out[:, : len(basis)] = basis.block(part, basis.precision(rows.dtype)).T

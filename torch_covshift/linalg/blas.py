@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.memory import allocate
 from ..runtime.threads import in_parallel, serial_blas, split, thread_count
 
 READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
@@ -26,7 +25,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     with serial_blas():
         if inner > 8 * max(n, k):
             return torch.from_numpy(sum(in_parallel(lambda part: left[:, part] @ right[part], split(inner, threads))))
-        product = allocate(n, k, dtype=a.dtype, device=a.device)
+        product = torch.empty(n, k, dtype=a.dtype, device=a.device)
         out = product.numpy()
         if n >= k:
             in_parallel(lambda part: np.matmul(left[part], right, out=out[part]), split(n, threads))

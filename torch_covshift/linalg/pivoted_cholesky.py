@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.memory import allocate
 from ..runtime.randomness import random_stream
 from ..runtime.team import ALONE, Team
 from ..runtime.threads import serial_blas
@@ -51,7 +50,7 @@ class PivotedCholesky:
         self._random = random_stream(seed, "pivots")
         self._own = team.share(len(scale))
         self._diagonal = diagonal.double() * scale**2
-        self._storage = allocate(max_rank, len(scale[self._own]), dtype=dtype, device=scale.device)
+        self._storage = torch.empty(max_rank, len(scale[self._own]), dtype=dtype, device=scale.device)
         self._floor = 30 * torch.finfo(dtype).eps  # a smaller share of a diagonal entry is rounding error
         self.remainder = self._diagonal.clone()  # the diagonal of S K S - F.T @ F
         self.pivots = torch.empty(0, dtype=torch.long, device=scale.device)

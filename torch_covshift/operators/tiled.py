@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..runtime.memory import allocate, free_bytes
+from ..runtime.memory import free_bytes
 from ..runtime.team import ALONE, Team
 from .base import EVERYTHING, Index, KernelOperator
 from .entries import Entries
@@ -45,7 +45,7 @@ class TiledOperator(KernelOperator):
 
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
         i, j = (at if isinstance(at, Tensor) else range(size)[at] for size, at in zip(self.shape, (rows, columns)))
-        block = allocate(len(i), len(j), dtype=self.dtype, device=self.device)
+        block = torch.empty(len(i), len(j), dtype=self.dtype, device=self.device)
         for down, across in _tiles(len(i), len(j), self._side(ALONE), False):
             block[down, across] = self.entries.tile(_as_index(i[down]), _as_index(j[across]))
         return block

@@ -1,9 +1,7 @@
-"""How much memory there is, and large allocations."""
+"""How much memory there is."""
 
-import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 
 def free_bytes(device: torch.device) -> int:
@@ -22,10 +20,3 @@ def require_memory(needed: float, device: torch.device, job: str, alternative: s
     if needed > free:
         sizes = f"{needed / 2**30:,.1f} GiB of memory and {device} has {free / 2**30:,.1f} GiB free"
         raise ValueError(f"{job} needs {sizes}: {alternative}")
-
-
-def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """``torch.empty``, through NumPy on the CPU, whose huge pages make the first write several times faster."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
-    return torch.empty(shape, dtype=dtype, device=device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.pairs import LARGEST_EXPONENT
-from ...runtime.memory import allocate, free_bytes
+from ...runtime.memory import free_bytes
 from ...runtime.team import ALONE, Team
 from ...runtime.threads import in_parallel, serial_blas, split, thread_count
 from ..base import EVERYTHING, Index
@@ -87,7 +87,7 @@ class FusedOperator(TiledOperator):
         left = self._padded(a, ROWS)
         right = self._right if isinstance(columns, slice) and len(b) == len(self._b) else self._packed(b)
         width = len(right) * self._lanes
-        block = allocate(len(left), width, dtype=self.entries.working_dtype, device=self.device)
+        block = torch.empty(len(left), width, dtype=self.entries.working_dtype, device=self.device)
         out, threads = block.numpy(), thread_count(len(a) * len(b) * (self._entry_cost + 50))
         shares = _whole_steps(len(left), ROWS, threads)
         in_parallel(lambda part: self._fill(left, right, part, slice(0, width), out[part]), shares)
