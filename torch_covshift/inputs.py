@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,13 @@ def positive_number(value: Any, name: str) -> float:
     if not 0 < number < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {number}")
     return number
+
+
+def as_penalties(penalties: Iterable[float]) -> tuple[float, ...]:
+    penalties = tuple(positive_number(penalty, "penalty") for penalty in penalties)
+    if not penalties:
+        raise ValueError("penalties is empty")
+    return penalties
 
 
 def positive_integer(value: Any, name: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .inputs import Columns, Data, as_features, like_input, positive_number
+from .inputs import Columns, Data, as_features, as_penalties, like_input, positive_number
 from .kernels.base import as_kernel, check_kernel
 from .rows import Rows, as_rows
 from .runtime.precision import full_precision
@@ -88,9 +88,7 @@ class KernelModel(Model[RidgeFit]):
         leave_one_out: bool = False,
     ) -> RidgeFit:
         with rows.team.together():
-            penalties = tuple(positive_number(penalty, "penalty") for penalty in penalties)
-            if not penalties:
-                raise ValueError("penalties is empty")
+            penalties = as_penalties(penalties)
             kernel = frozen_copy(self.kernel, rows.device)
             for x, _, _ in rows:
                 check_kernel(kernel, x)

@@ -13,7 +13,7 @@ from ..kernels.pairs import Pairs, diagonal
 from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
 from ..rows import Rows, by_weight, evenly
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..runtime.team import Team
 
 RULES = ("uniform", "weighted", "pivoted", "target")
@@ -67,8 +67,8 @@ def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tens
     pool, mass = rows.sample(size, seed)
     if target is None:
         return pool, mass
-    picks = torch.from_numpy(random_stream(seed, "target centres").permutation(len(target))[: size // 2])
-    target = rows.team.gather(target[picks.to(target.device)])
+    picks = shuffled(len(target), random_stream(seed, "target centres"), target.device)[: size // 2]
+    target = rows.team.gather(target[picks])
     return torch.cat([pool, target]), torch.cat([mass, (mass.sum() / max(1, len(target))).expand(len(target))])
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..runtime.team import ALONE
 from .preconditioner import LowRankInverse
 
@@ -27,7 +27,7 @@ def earlier_neighbours(points: Tensor, seed: int) -> Tensor:
     if points.shape[1] > _TREE_WIDTH:
         points = points @ torch.linalg.eigh(points[:: len(points) // 4096 + 1].T.cov())[1][:, -_TREE_WIDTH:]
     random = random_stream(seed, "neighbours")
-    order = torch.from_numpy(random.permutation(len(points))).to(points.device)
+    order = shuffled(len(points), random, points.device)
     # Jitter stops all the copies of a row from choosing the same few neighbours.
     ordered = points[order].cpu().numpy() + 1e-3 * random.standard_normal(points.shape)
     found, stop = np.full((len(points), NEIGHBOURS + 1), -1), len(points)

@@ -13,11 +13,11 @@ from ..features.base import Basis
 from ..inputs import positive_integer, positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..state import frozen_copy
 from .base import Function, Ratio
 from .diagnostics import FALSE_ALARMS, marginal_tests
-from .samples import FOLDS, Samples, Units, blocks, deal, shuffled
+from .samples import FOLDS, Samples, Units, blocks, deal
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..state import frozen_copy
-from .samples import FOLDS, Samples, Units, shuffled
+from .samples import FOLDS, Samples, Units
 
 _BATCH = 256
 _PATIENCE = 5  # rounds without a better validation loss

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, column_names
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 
 FOLDS = 5
 
@@ -45,10 +45,6 @@ def as_samples(source: Data, target: Data) -> Samples:
             raise ValueError(f"{name} has no rows")
     dtype = x.dtype if x.dtype == z.dtype else torch.float32
     return Samples(x.to(dtype), z.to(x.device, dtype), columns)
-
-
-def shuffled(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
-    return torch.from_numpy(random.permutation(count)).to(device)
 
 
 def deal(count: int, random: np.random.Generator, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from .families import Family
 from .likelihood import LearnedKernel, learn_kernel
 from .scaling import Link, label_link
 from .trials import Bench, Trial
-from .validation import gain_over, shuffled, target_risk
+from .validation import gain_over, holdout_order, target_risk
 
 _EXPONENTS = (0.5, 1.0)
 # Standard errors by which the evidence must favour a change. A flexible kernel seldom gains from weights.
@@ -96,7 +96,7 @@ class Candidate:
         learns = any(parameter.requires_grad for parameter in self.family.kernel.parameters())
         if not (learns and _OPTIMISM_FOLDS <= count < max(_PLENTY_OF_ROWS, _PLENTY_PER_FEATURE * width)):
             return 1.0
-        folds = shuffled(count, bench.seed + 1, bench.x.device) % _OPTIMISM_FOLDS
+        folds = holdout_order(count, bench.seed + 1, bench.x.device) % _OPTIMISM_FOLDS
         unseen = 0.0
         for fold in range(_OPTIMISM_FOLDS):
             losses = self._losses(self._learn((folds != fold).nonzero()[:, 0]))

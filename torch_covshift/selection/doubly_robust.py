@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_features, as_labels, column_names, like_input
+from ..inputs import Columns, Data, as_features, as_labels, as_penalties, column_names, like_input
 from ..operators import kernel_operator
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient
 from ..state import Model, frozen_copy
-from .validation import as_penalties, labelled_rows, make_splits, target_rows, usable_weights
+from .validation import labelled_rows, make_splits, target_rows, usable_weights
 
 MOST_DENSE_TARGET_ROWS = 4000
 

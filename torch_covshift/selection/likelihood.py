@@ -14,7 +14,7 @@ from ..kernels.base import as_kernel, check_kernel, is_plain
 from ..kernels.pairs import Block, Pairs, diagonal, distance_factors
 from ..kernels.stationary import Profile, Radial
 from ..runtime.precision import full_precision
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..state import frozen_copy
 from .scaling import label_link, standardise
 
@@ -65,7 +65,7 @@ def learn_kernel(
     if steps is None:
         steps = round(30 * (1 + max(0, math.log10(min(len(x), _MOST_ROWS) / _STEP_ROWS))))
     random, count = random_stream(seed, "kernel learning"), len(x)
-    kept = torch.from_numpy(random.permutation(count)[:_MOST_ROWS]).to(x.device)
+    kept = shuffled(count, random, x.device)[:_MOST_ROWS]
     x, y = x[kept].double(), y.reshape(count, -1)[kept]
     x, y = _without_copies(x, y)
     process = _Process(copy.deepcopy(as_kernel(kernel)).to(x.device).eval(), x, uneven_noise)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_labels, column_names, positive_number
+from ..inputs import Data, as_labels, as_penalties, column_names, positive_number
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..solvers import Solver
-from .validation import as_penalties, labelled_rows, shuffled, target_rows
+from .validation import holdout_order, labelled_rows, target_rows
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def pseudo_label(
     doublings = (0.1 / count * 2**power for power in range(math.ceil(math.log2(10 * count)) + 1))
     penalties = as_penalties(doublings if penalties is None else penalties)
     slight = 0.1 / count if imputation_penalty is None else positive_number(imputation_penalty, "imputation_penalty")
-    order = torch.arange(count, device=rows.device) if seed is None else shuffled(count, seed, rows.device)
+    order = torch.arange(count, device=rows.device) if seed is None else holdout_order(count, seed, rows.device)
     first, second = order[: count // 2], order[count // 2 :]
     labels = labels.view(as_labels(y, rows).shape)
     candidates = ridge_path(kernel, rows[first], labels[first], penalties, None, solver, intercept)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..ridge import KernelRidge, ridge_path
-from ..runtime.memory import require_memory
 from ..solvers import Cholesky, ConjugateGradient, Exact, Nystrom, Solver
 from .doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
-from .validation import Split, held_out_residuals, held_out_rows, make_splits, part_fitter, shuffled
+from .validation import Split, held_out_residuals, held_out_rows, holdout_order, make_splits, part_fitter
 
 MOST_LEAVE_ONE_OUT_ROWS = 2500
 MOST_EXACT_ROWS = 25_000
@@ -24,9 +23,7 @@ _ENOUGH_HELD_ROWS = 2000
 def solver_for(x: Tensor, given: Solver | None, seed: int, default_kernels: bool) -> Solver:
     """The solver for these rows. A dense one that cannot hold them is refused now, before kernels are learned."""
     if isinstance(given, Cholesky):
-        require_memory(
-            16 * len(x) ** 2, x.device, f"solvers.Cholesky on {len(x):,} rows", "use solvers.ConjugateGradient"
-        )
+        given.check_size(len(x), x.device)
     if given is not None:
         return given
     if len(x) > MOST_EXACT_ROWS:
@@ -85,4 +82,4 @@ class Bench:
     def target_sample(self, size: int) -> Tensor:
         """Up to ``size`` target rows, or source rows if there is no target."""
         rows = self.x if self.x_target is None else self.x_target
-        return rows[shuffled(len(rows), self.seed, rows.device)[:size]]
+        return rows[holdout_order(len(rows), self.seed, rows.device)[:size]]

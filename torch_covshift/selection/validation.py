@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_features, as_labels, as_weights, positive_integer, positive_number
+from ..inputs import Data, as_features, as_labels, as_penalties, as_weights, positive_integer
 from ..ridge import RidgePath, ridge_path
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import random_stream, shuffled
 from ..solvers import Solver
 
 Split = tuple[Tensor, Tensor]  # the rows fitted and the rows held out
@@ -107,22 +107,15 @@ def usable_weights(weights: Data, x: Tensor, name: str) -> Tensor:
     return weights
 
 
-def as_penalties(penalties: Iterable[float]) -> tuple[float, ...]:
-    penalties = tuple(positive_number(penalty, "penalty") for penalty in penalties)
-    if not penalties:
-        raise ValueError("penalties is empty")
-    return penalties
-
-
-def shuffled(count: int, seed: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(random_stream(seed, "held-out rows").permutation(count)).to(device)
+def holdout_order(count: int, seed: int, device: torch.device) -> Tensor:
+    return shuffled(count, random_stream(seed, "held-out rows"), device)
 
 
 def make_splits(count: int, folds: int, seed: int, device: torch.device, most_rows: int | None = None) -> list[Split]:
     """Random folds of ``count`` rows, or of ``most_rows`` drawn from them."""
     if not 2 <= positive_integer(folds, "folds") <= count:
         raise ValueError(f"folds must be from 2 to the number of rows, {count}, not {folds}")
-    parts = shuffled(count, seed, device)[:most_rows].tensor_split(folds)
+    parts = holdout_order(count, seed, device)[:most_rows].tensor_split(folds)
     return [(torch.cat(parts[:fold] + parts[fold + 1 :]), parts[fold]) for fold in range(folds)]
 
 

@@ -21,9 +21,7 @@ class Cholesky(Solver):
 
     def solve(self, problem: Problem) -> Solution:
         with problem.rows.team.together():
-            job = f"solvers.Cholesky on {problem.rows.count:,} rows"
-            alternative = "use solvers.Nystrom" if problem.leave_one_out else "use solvers.ConjugateGradient"
-            require_memory(self.bytes_needed(problem), problem.rows.device, job, alternative)
+            self.check_size(problem.rows.count, problem.rows.device, len(problem.penalties), problem.leave_one_out)
         rows = x, y, weights = problem.whole()
         operator, root = build_operator(problem.kernel, x, x, torch.float64), weights.sqrt()[:, None]
         matrix, unit = operator.block().mul_(root).mul_(root.T), root / root.norm() * problem.intercept
@@ -55,6 +53,11 @@ class Cholesky(Solver):
         return replace(solution, loo_residuals=errors / (shifts * diagonal)[:, :, None])
 
     @staticmethod
-    def bytes_needed(problem: Problem) -> int:
-        matrices = 2 if len(problem.penalties) == 1 and not problem.leave_one_out else 6
-        return 8 * matrices * problem.rows.count**2
+    def bytes_needed(count: int, penalties: int, leave_one_out: bool) -> int:
+        matrices = 2 if penalties == 1 and not leave_one_out else 6
+        return 8 * matrices * count**2
+
+    @classmethod
+    def check_size(cls, count: int, device: torch.device, penalties: int = 1, leave_one_out: bool = False) -> None:
+        needed, job = cls.bytes_needed(count, penalties, leave_one_out), f"solvers.Cholesky on {count:,} rows"
+        require_memory(needed, device, job, "use solvers.Nystrom" if leave_one_out else "use solvers.ConjugateGradient")

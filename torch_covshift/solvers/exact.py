@@ -32,7 +32,8 @@ class Exact(Solver):
             return solve_directly(Design(problem, basis))
         if rows.width == 1 and rows.count >= FEWEST_SORTED_ROWS and sobolev_scale(problem.kernel):
             return solve_sobolev(problem)
-        dense_fits = 2 * Cholesky.bytes_needed(problem) < min(rows.team.collect(free_bytes(rows.device)))
+        dense_bytes = Cholesky.bytes_needed(rows.count, len(problem.penalties), problem.leave_one_out)
+        dense_fits = 2 * dense_bytes < min(rows.team.collect(free_bytes(rows.device)))
         dense_rows = MOST_DENSE_ROWS.get(rows.device.type, 0) + 40 * (len(rows.label_mean) - 1)
         if problem.leave_one_out or (dense_fits and rows.count <= dense_rows):
             return Cholesky().solve(problem)
