@@ -25,7 +25,7 @@ from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
 from .solvers import Solution, Solver
-from .state import frozen_copy
+from .state import frozen_copy, saved_as
 
 _NODES = chebyshev.chebpts2(12)  # poles lie pi from the real log penalties, so each node gains a factor of 5.6
 _DECADES_PER_PATH = 3  # more would ask iterative solvers for needlessly small penalties
@@ -35,6 +35,7 @@ _ROUNDING = 1e-9  # of the mean of w k(x, x): a solve that fails below this pena
 _LARGEST_RESIDUAL = 1e-4
 
 
+@saved_as("ConstrainedRegression")
 class ConstrainedRegression(KernelModel):
     """Minimises sum_i w_i (f(x_i) + b - y_i)^2 subject to |f| <= radius, for each output.
 

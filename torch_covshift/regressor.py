@@ -15,13 +15,14 @@ from .ratios import Classifier, Ratio, diagnose, truncate
 from .report import Report
 from .runtime.precision import full_precision
 from .runtime.randomness import check_seed
-from .selection.ensemble import WEIGHTINGS, Ensemble, fit_ensemble
-from .selection.trials import solver_for
+from .search.ensemble import WEIGHTINGS, Ensemble, fit_ensemble
+from .search.trials import solver_for
 from .selection.validation import labelled_rows, target_rows
 from .solvers import Nystrom, Solver
-from .state import Model
+from .state import Model, saved_as
 
 
+@saved_as("ShiftFit")
 @dataclass(frozen=True)
 class ShiftFit:
     ensemble: Ensemble
@@ -34,6 +35,7 @@ class ShiftFit:
     report: Report
 
 
+@saved_as("ShiftRegressor")
 class ShiftRegressor(Model[ShiftFit]):
     """Regression for a target sample whose inputs are distributed unlike the labelled source's.
 

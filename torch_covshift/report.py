@@ -7,16 +7,18 @@ from typing import Self
 from torch import Tensor
 
 from .ratios import Diagnostics
-from .selection.candidates import Choice, Weighting
-from .selection.ensemble import Outcome
+from .search.candidates import Choice, Weighting
+from .search.ensemble import Outcome
 from .solvers import Solver
 from .solvers.feature_space import FeatureSolver
+from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
 _MOST_FEATURES = 5
 _SIZES = {"num_centers": "centres", "num_features": "features"}
 
 
+@saved_as("Report")
 @dataclass(frozen=True, repr=False)
 class Report:
     rows: int

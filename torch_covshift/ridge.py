@@ -14,11 +14,12 @@ from .runtime.precision import full_precision
 from .runtime.team import Team
 from .solvers import Exact, Problem, Solution, Solver
 from .solvers.probes import without_outliers
-from .state import Model, fingerprint, frozen_copy
+from .state import Model, fingerprint, frozen_copy, saved_as
 
 _FLOAT32_PREDICTION_ERROR = 1e-4
 
 
+@saved_as("RidgeFit")
 @dataclass(frozen=True)
 class RidgeFit:
     solution: Solution
@@ -105,6 +106,7 @@ class KernelModel(Model[RidgeFit]):
         return RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
 
 
+@saved_as("KernelRidge")
 class KernelRidge(KernelModel):
     """Minimises (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2, where scikit-learn's alpha is n * penalty.
 
@@ -138,6 +140,7 @@ class KernelRidge(KernelModel):
         return self
 
 
+@saved_as("RidgePath")
 class RidgePath(KernelModel):
     """The fits of `ridge_path`. Predictions and attributes have a leading dimension over the penalties."""
 

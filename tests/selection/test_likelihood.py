@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic
+from torch_covshift.preprocessing.labels import label_link
+from torch_covshift.preprocessing.scaling import plausible_range, standardise
+from torch_covshift.search.families import default_families
 from torch_covshift.selection import learn_kernel
-from torch_covshift.selection.families import default_families
 from torch_covshift.selection.likelihood import _Process
-from torch_covshift.selection.scaling import label_link, plausible_range, standardise
 
 
 def rows(count, width, device="cpu"):

@@ -85,3 +85,7 @@ def test_files_from_earlier_code_still_load(name):
     model = MODELS[name][0]()
     model.load_state_dict(state)
     torch.testing.assert_close(outputs(model, query), expected, rtol=1e-7, atol=1e-9)
+
+
+def test_every_class_of_ours_is_saved_under_a_registered_name(name):
+    assert b'"user:' not in fitted(name).state_dict()["layout"].numpy().tobytes()

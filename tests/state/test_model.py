@@ -1,6 +1,7 @@
 """Damaged state, users' own modules, interrupted fits, warm starts and export."""
 
 import copy
+import dataclasses
 import io
 import pickle
 
@@ -17,7 +18,7 @@ from tests import reference
 from tests.reference import problem, relative_error
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev, Sum, Warped
 from torch_covshift.solvers import ConjugateGradient, Nystrom, RandomFeatures
-from torch_covshift.state import FORMAT_VERSION, Model, fingerprint
+from torch_covshift.state import FORMAT_VERSION, Model, fingerprint, saved_as
 
 X, Y, WEIGHTS, QUERY = problem(40)
 COEFFICIENTS = "state.solution.coefficients"
@@ -198,3 +199,25 @@ def test_export(kernel, solver, width, device):
     loaded = torch.export.load(io.BytesIO(buffer.getvalue())).module()
     torch.testing.assert_close(loaded(query), model(query), rtol=1e-4, atol=1e-4)
     assert type(model(query)) is torch.Tensor
+
+
+def test_a_class_that_moves_keeps_its_saved_name(monkeypatch):
+    model = cs.KernelRidge(RBF()).fit(X, Y)
+    before = model.state_dict()
+    for kind in (RBF, cs.KernelRidge, type(model.solution)):
+        monkeypatch.setattr(kind, "__module__", "torch_covshift.elsewhere")
+    assert torch.equal(model.state_dict()["layout"], before["layout"])
+    assert torch.equal(reloaded(model, cs.KernelRidge(RBF()))(QUERY), model(QUERY))
+
+
+def test_a_saved_name_has_one_class_and_a_dataclass_needs_one():
+    @dataclasses.dataclass
+    class Unnamed:
+        value: int
+
+    with pytest.raises(ValueError, match="already saved as 'RBF'"):
+        saved_as("RBF")(Unnamed)
+    model = Model()
+    model.state = Unnamed(1)
+    with pytest.raises(TypeError, match="saved_as"):
+        model.state_dict()

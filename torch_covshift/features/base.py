@@ -13,9 +13,10 @@ from ..linalg.blas import lower_matmul, matmul
 from ..operators import build_operator
 from ..rows import Rows, as_rows
 from ..runtime.precision import full_precision
-from ..state import Model, frozen_copy
+from ..state import Model, frozen_copy, saved_as
 
 
+@saved_as("Basis")
 @dataclass(frozen=True)
 class Basis:
     """phi(x) = kernel(x, centers) @ mixing, so that a model in these features is a kernel expansion."""
@@ -52,6 +53,7 @@ class Basis:
         return lower_matmul(mixing.T, sums) if mixing.ndim == 2 else mixing[:, None] * sums
 
 
+@saved_as("FeatureState")
 @dataclass(frozen=True)
 class FeatureState:
     basis: Basis

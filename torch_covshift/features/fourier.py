@@ -15,9 +15,11 @@ from ..rows import Rows
 from ..runtime.memory import require_memory
 from ..runtime.randomness import random_stream
 from ..runtime.threads import split
+from ..state import saved_as
 from .base import Basis, FeatureMap
 
 
+@saved_as("RandomFourier")
 class RandomFourier(FeatureMap):
     """phi(x) = sqrt(2 / m) (cos(w . x), sin(w . x)), for m / 2 frequencies w drawn from the kernel's spectrum.
 

@@ -8,10 +8,12 @@ from ..kernels.pairs import Pairs
 from ..operators import build_operator
 from ..rows import Rows
 from ..runtime.memory import require_memory
+from ..state import saved_as
 from .base import Basis, FeatureMap
 from .centers import check_rule, choose_centers
 
 
+@saved_as("NystromFeatures")
 class Nystrom(FeatureMap):
     """phi(x) = k(x, Z) L^-T, where L L^T = k(Z, Z) on up to ``num_centers`` centres Z.
 

@@ -10,12 +10,14 @@ from ..kernels.base import as_kernel, check_kernel, log_parameter
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient, Exact, Nystrom, RandomFeatures, Solver
 from ..solvers.exact import MOST_DENSE_ROWS
+from ..state import saved_as
 from .dense import predict_densely
 from .dual import predict_by_products
 from .primal import predict_by_centers, predict_by_waves
 from .task import Task, as_tasks, check_penalty
 
 
+@saved_as("RidgeHead")
 class RidgeHead(nn.Module):
     """The predictions at ``x_query`` of `KernelRidge` fitted to (x, y, weights), as one differentiable step.
 

@@ -14,6 +14,7 @@ from ..kernels.base import as_kernel
 from ..kernels.pairs import Pairs, diagonal
 from ..operators import BACKENDS, build_operator
 from ..runtime.precision import full_precision
+from ..state import saved_as
 
 _PAIRS_PER_BLOCK = 1024
 
@@ -29,6 +30,7 @@ def linear_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "
     )
 
 
+@saved_as("MatrixFreeKernel")
 class MatrixFreeKernel(gpytorch.kernels.Kernel):
     """A GPyTorch kernel that applies ``kernel``, which is one of ours or of theirs, through `linear_operator`."""
 

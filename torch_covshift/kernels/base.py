@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..inputs import Data, as_operand, column_names
 from ..runtime.precision import full_precision
+from ..state import saved_as
 from .pairs import Block, Pairs, diagonal
 
 Kind = TypeVar("Kind", bound="Kernel")
@@ -84,6 +85,7 @@ class Kernel(nn.Module):
     __rmul__ = __mul__
 
 
+@saved_as("Scaled")
 class Scaled(Kernel):
     """scale * k(x, z), also written ``scale * kernel``."""
 
@@ -116,6 +118,7 @@ class _Combination(Kernel):
         return list(self.kernels)
 
 
+@saved_as("Sum")
 class Sum(_Combination):
     """k1(x, z) + k2(x, z) + ..., also written ``k1 + k2``."""
 
@@ -123,6 +126,7 @@ class Sum(_Combination):
         return functools.reduce(operator.add, map(pairs.evaluate, self.kernels))
 
 
+@saved_as("Product")
 class Product(_Combination):
     """k1(x, z) * k2(x, z) * ..., also written ``k1 * k2``."""
 
@@ -130,6 +134,7 @@ class Product(_Combination):
         return functools.reduce(operator.mul, map(pairs.evaluate, self.kernels))
 
 
+@saved_as("Warped")
 class Warped(Kernel):
     """k(g(x), g(z)) for a module g that maps each row alone: a choice of columns, a metric or a network."""
 

@@ -5,7 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ..state import saved_as
 
+
+@saved_as("Waves")
 class Waves(nn.Module):
     """cos(2 pi (w . (x - origin) + phase)), for rows z = (w, phase)."""
 
@@ -27,6 +30,7 @@ def cosine(turns: Tensor) -> Tensor:
     return (turns * math.tau).cos()
 
 
+@saved_as("Monomials")
 class Monomials(nn.Module):
     """The product of the features of transform(x) numbered in each row of z, from 1, with 0 for the constant."""
 

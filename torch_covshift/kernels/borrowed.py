@@ -11,12 +11,14 @@ from linear_operator import to_dense
 from torch import Tensor, nn
 
 from ..inputs import positive_integer
+from ..state import saved_as
 from .base import Kernel, Product, Scaled, Sum, Warped, as_kernel
 from .dot_product import Linear, Polynomial
 from .pairs import call_like_input
 from .stationary import RBF, Matern, RationalQuadratic
 
 
+@saved_as("Constrained")
 class Constrained(nn.Module):
     """One of a GPyTorch kernel's raw parameters, which stays shared with it, and the constraint on it."""
 
@@ -49,34 +51,40 @@ class Borrowed(Kernel):
                 self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), learned))
 
 
+@saved_as("BorrowedRBF")
 class BorrowedRBF(Borrowed, RBF):
     def __init__(self, source: nn.Module) -> None:
         super().__init__(source, lengthscale="lengthscale")
 
 
+@saved_as("BorrowedMatern")
 class BorrowedMatern(Borrowed, Matern):
     def __init__(self, source: theirs.MaternKernel) -> None:
         super().__init__(source, lengthscale="lengthscale")
         self.nu = float(source.nu)
 
 
+@saved_as("BorrowedRationalQuadratic")
 class BorrowedRationalQuadratic(Borrowed, RationalQuadratic):
     def __init__(self, source: nn.Module) -> None:
         super().__init__(source, lengthscale="lengthscale", alpha="alpha")
 
 
+@saved_as("BorrowedPolynomial")
 class BorrowedPolynomial(Borrowed, Polynomial):
     def __init__(self, source: theirs.PolynomialKernel) -> None:
         super().__init__(source, offset="offset")
         self.degree = positive_integer(int(source.power), "power")
 
 
+@saved_as("BorrowedScale")
 class BorrowedScale(Borrowed, Scaled):
     def __init__(self, source: nn.Module, name: str, kernel: nn.Module) -> None:
         super().__init__(source, scale=name)
         self.kernel = kernel
 
 
+@saved_as("Variances")
 class Variances(nn.Module):
     """sqrt(variance_j) x_j, for a linear kernel with one variance per feature."""
 
@@ -90,6 +98,7 @@ class Variances(nn.Module):
         return x * variance.sqrt().to(x)
 
 
+@saved_as("ActiveDims")
 class ActiveDims(nn.Module):
     def __init__(self, numbers: Tensor) -> None:
         super().__init__()
@@ -101,6 +110,7 @@ class ActiveDims(nn.Module):
         return x[..., self.numbers]
 
 
+@saved_as("Dense")
 class Dense(nn.Module):
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
@@ -112,6 +122,7 @@ class Dense(nn.Module):
             return to_dense(self.source(x, z))
 
 
+@saved_as("Unrecognised")
 class Unrecognised(Kernel):
     """Any other GPyTorch kernel, tile by tile. Its distances come from inner products, so it runs in float64."""
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from ..inputs import positive_integer
+from ..state import saved_as
 from .base import Kernel, log_parameter
 from .pairs import Block, Pairs
 
 
+@saved_as("Linear")
 class Linear(Kernel):
     """x . z."""
 
@@ -17,6 +19,7 @@ class Linear(Kernel):
         return pairs.inner_product()
 
 
+@saved_as("Polynomial")
 class Polynomial(Kernel):
     """(offset + x . z)^degree. A positive offset is learnable; 0 stays 0."""
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from ..inputs import Data
+from ..state import saved_as
 from .base import Warped, log_parameter
 from .dot_product import Linear
 
 
+@saved_as("Mercer")
 class Mercer(Warped):
     """sum_j mu_j phi_j(x) phi_j(z), for D positive ``eigenvalues`` mu, which are learnable.
 
@@ -26,6 +28,7 @@ class Mercer(Warped):
         return self.transform.get_parameter("log_eigenvalues").exp()
 
 
+@saved_as("ScaledFeatures")
 class ScaledFeatures(nn.Module):
     """sqrt(mu_j) phi_j(x)."""
 

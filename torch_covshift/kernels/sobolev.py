@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from ..state import saved_as
 from .base import Kernel
 from .pairs import Block, Pairs
 
 
+@saved_as("Sobolev")
 class Sobolev(Kernel):
     """min(x, z) for x, z >= 0, multiplied over features. In one dimension |f|^2 is the integral of f'^2, f(0) = 0."""
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import one_of
+from ..state import saved_as
 from .base import Kernel, log_parameter
 from .pairs import Block, Pairs
 
@@ -95,6 +96,7 @@ class Radial(Stationary):
         return self.profile(pairs.squared_distance(self.scale(pairs.x.shape[-1])), pairs)
 
 
+@saved_as("RBF")
 class RBF(Radial):
     """exp(-r^2 / 2)."""
 
@@ -105,6 +107,7 @@ class RBF(Radial):
         return np.ones(count)
 
 
+@saved_as("Matern")
 class Matern(Radial):
     """exp(-s), (1 + s) exp(-s) or (1 + s + s^2 / 3) exp(-s) for nu = 1/2, 3/2 or 5/2, with s = sqrt(2 nu) r."""
 
@@ -128,6 +131,7 @@ class Matern(Radial):
         return f"nu={self.nu}, {super().extra_repr()}"
 
 
+@saved_as("RationalQuadratic")
 class RationalQuadratic(Stationary):
     """(1 + r^2 / (2 alpha))^-alpha."""
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..state import saved_as
+
 
 def quantile_knots(x: Tensor, pieces: int) -> Tensor:
     """(d, pieces + 1): the values that cut each feature of x into pieces with equally many rows."""
@@ -14,6 +16,7 @@ def _parameter(*shape: int, like: Tensor) -> nn.Parameter:
     return nn.Parameter(like.new_zeros(shape, dtype=torch.float64))
 
 
+@saved_as("Rescale")
 class Rescale(nn.Module):
     """gain_j x_j. Under `Linear` it is a trend whose slopes are shrunk feature by feature."""
 
@@ -25,6 +28,7 @@ class Rescale(nn.Module):
         return x * (self.gain * self.log_gains.exp())
 
 
+@saved_as("Metric")
 class Metric(nn.Module):
     """u + u M, with u_j = x_j / lengthscale_j: a full Mahalanobis metric that starts as the diagonal one."""
 
@@ -37,6 +41,7 @@ class Metric(nn.Module):
         return scaled + scaled @ (self.mixing * (0.4 / len(self.mixing) ** 0.5))
 
 
+@saved_as("MonotoneWarp")
 class MonotoneWarp(nn.Module):
     """An increasing piecewise linear map of each feature, with knots at the quantiles of x. It starts as a shift."""
 
@@ -57,6 +62,7 @@ class MonotoneWarp(nn.Module):
         return torch.addcmul(offsets.gather(1, piece), slopes.gather(1, piece), columns).T.reshape(x.shape)
 
 
+@saved_as("Ramps")
 class Ramps(nn.Module):
     """Ramps between the quantiles of each feature. Under `Linear` they give a sum of curves of one feature each."""
 

@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, like_input
+from ..preprocessing.scaling import Scaling
 from ..runtime.precision import full_precision
 from ..runtime.randomness import check_seed
-from ..state import Model
+from ..state import Model, saved_as
 from .overlap import measure_overlap
-from .samples import Samples, Units, as_samples, blocks, common_units
+from .samples import Samples, as_samples, blocks, common_units
 
 Function = Callable[[Tensor], Tensor]  # rows in common units to ratios; a dataclass, so that it can be saved
 
 _TYPICAL_BASIS = 256
 
 
+@saved_as("RatioFit")
 @dataclass(frozen=True)
 class RatioFit:
-    units: Units
+    units: Scaling
     function: Function
     source_keys: Tensor  # the sorted fingerprints of the distinct source rows
     source_ratios: Tensor  # their values, averaged over copies
@@ -66,7 +68,7 @@ class Ratio(Model[RatioFit]):
             ratios[part] = state.function(state.units(rows[part]))
         return like_input(ratios.to(rows.dtype), x)
 
-    def estimate(self, samples: Samples, units: Units) -> tuple[Function, Tensor]:
+    def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
         """The ratio as a function of rows in ``units``, and its (n,) float64 values for the source rows."""
         raise NotImplementedError
 

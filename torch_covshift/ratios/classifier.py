@@ -8,17 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import positive_number
+from ..preprocessing.scaling import Scaling
+from ..state import saved_as
 from .base import Function, Ratio
 from .design import Design, build_design
 from .logistic import Block, calibrate, learn, refit
 from .network import cross_fit
-from .samples import Samples, Units, blocks
+from .samples import Samples, blocks
 
 _TUNING_ROWS = 8_000  # of each sample
 _STEEPEST = 1.2  # a steeper calibration would undo the shrinkage that keeps noise out of the scores
 _LARGEST_LOG = 30.0  # sums and squares of ratios stay finite in float32
 
 
+@saved_as("DesignScore")
 @dataclass(frozen=True)
 class DesignScore:
     design: Design
@@ -29,6 +32,7 @@ class DesignScore:
         return self.design(u)[:, self.kept] @ self.coefficients
 
 
+@saved_as("Calibrated")
 @dataclass(frozen=True)
 class Calibrated:
     """exp(slope * score(u) + intercept)."""
@@ -44,6 +48,7 @@ class Calibrated:
         return (scores * self.slope + self.intercept).clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
 
 
+@saved_as("Classifier")
 class Classifier(Ratio):
     """q / p = (n / m) P(target | x) / P(source | x), from a classifier that is calibrated on held-out rows.
 
@@ -60,7 +65,7 @@ class Classifier(Ratio):
             raise ValueError("network has no parameters to train")
         self.network, self.learning_rate = network, positive_number(learning_rate, "learning_rate")
 
-    def estimate(self, samples: Samples, units: Units) -> tuple[Function, Tensor]:
+    def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
         score: Callable[[Tensor], Tensor]
         if self.network is None:
             score, held_out = _fit_design(samples, units, self.seed)
@@ -71,7 +76,7 @@ class Classifier(Ratio):
         return function, function.ratios(source)
 
 
-def _fit_design(samples: Samples, units: Units, seed: int) -> tuple[DesignScore, Tensor]:
+def _fit_design(samples: Samples, units: Scaling, seed: int) -> tuple[DesignScore, Tensor]:
     """The terms and their prior come from some of the rows, and the coefficients from all."""
     few = samples.at_most(_TUNING_ROWS, seed)
     u = units(torch.cat([few.source, few.target]))

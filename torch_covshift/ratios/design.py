@@ -10,6 +10,7 @@ from ..features import Nystrom
 from ..features.base import Basis
 from ..kernels import RBF
 from ..runtime.randomness import random_stream
+from ..state import saved_as
 from .samples import subsample
 
 _CELLS = 512
@@ -20,6 +21,7 @@ _PRODUCT_AXES = 10
 _CENTERS = 96
 
 
+@saved_as("Ranks")
 @dataclass(frozen=True)
 class Ranks:
     """Each feature's distribution function, interpolated so that it is continuous even at tied values."""
@@ -33,6 +35,7 @@ class Ranks:
         return torch.lerp(self.table.gather(0, cell), self.table.gather(0, cell + 1), part)
 
 
+@saved_as("ClassifierTerms")
 @dataclass(frozen=True)
 class Design:
     """Rows in common units (n, d) to (n, columns): 1, then each curve for every feature, products, kernel features."""

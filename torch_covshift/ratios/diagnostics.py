@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..inputs import Data, as_ratios
+from ..preprocessing.scaling import Scaling
 from ..runtime.precision import full_precision
+from ..state import saved_as
 from .overlap import Overlap, listed, overlap_by_feature
-from .samples import Samples, Units, as_samples, common_units
+from .samples import Samples, as_samples, common_units
 from .truncation import chosen_level
 
 _ROWS = 20_000  # of each sample, for the tests of features
@@ -17,6 +19,7 @@ FALSE_ALARMS = 0.01  # the chance of naming any feature when none has shifted
 _SHORTEST_TAIL = 5
 
 
+@saved_as("FeatureShift")
 @dataclass(frozen=True)
 class FeatureShift:
     name: str
@@ -27,6 +30,7 @@ class FeatureShift:
     uncovered: float  # the share of target values that are far from every source value
 
 
+@saved_as("Diagnostics")
 @dataclass(frozen=True)
 class Diagnostics:
     source_rows: int
@@ -125,7 +129,7 @@ def _checked_ratios(weights: Data, source: Tensor) -> Tensor:
     return ratios
 
 
-def _feature_shifts(samples: Samples, units: Units, uncovered: Tensor) -> tuple[FeatureShift, ...]:
+def _feature_shifts(samples: Samples, units: Scaling, uncovered: Tensor) -> tuple[FeatureShift, ...]:
     spread, mean = torch.std_mean(units(samples.source), 0, correction=0)
     new_spread, new_mean = torch.std_mean(units(samples.target), 0, correction=0)
     spread_ratio = (new_spread / spread).where(new_spread != spread, 1)

@@ -13,17 +13,19 @@ from ..features.base import Basis
 from ..inputs import positive_integer, positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
+from ..preprocessing.scaling import Scaling
 from ..runtime.randomness import random_stream, shuffled
-from ..state import frozen_copy
+from ..state import frozen_copy, saved_as
 from .base import Function, Ratio
 from .diagnostics import FALSE_ALARMS, marginal_tests
-from .samples import FOLDS, Samples, Units, blocks, deal
+from .samples import FOLDS, Samples, blocks, deal
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
 _IGNORED = 1e9  # the lengthscale of a feature that takes no part
 
 
+@saved_as("Expansion")
 @dataclass(frozen=True)
 class Expansion:
     """clamp(c_0 + basis(u) @ c_1:, 0, bound)."""
@@ -76,7 +78,7 @@ class KernelRatio(Ratio):
         self.penalty = None if penalty is None else positive_number(penalty, "penalty")
         self.num_centers = positive_integer(num_centers, "num_centers")
 
-    def estimate(self, samples: Samples, units: Units) -> tuple[Function, Tensor]:
+    def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
         samples.require(2 * FOLDS, type(self).__name__)
         few = samples.at_most(self.tuning_rows, self.seed)
         basis, penalty = self._tune(few, units)
@@ -99,7 +101,7 @@ class KernelRatio(Ratio):
         function = Expansion(basis, coefficients[-1, :, 0].clone(), self.bound)
         return function, source.held_out(coefficients)[:, 0].clamp(0, self.bound)
 
-    def _tune(self, samples: Samples, units: Units) -> tuple[Basis, float]:
+    def _tune(self, samples: Samples, units: Scaling) -> tuple[Basis, float]:
         centers = units(samples.target[self._center_rows(samples)])
         others = units(samples.at_most(self.num_centers, self.seed).source)
         lengthscales = _candidate_lengthscales(samples, units) if self.lengthscale is None else [self.lengthscale]
@@ -123,7 +125,7 @@ class KernelRatio(Ratio):
             : min(self.num_centers, count // 2)
         ]
 
-    def _folded(self, samples: Samples, units: Units, basis: Basis) -> tuple[Folded, Folded]:
+    def _folded(self, samples: Samples, units: Scaling, basis: Basis) -> tuple[Folded, Folded]:
         random, parts = random_stream(self.seed, "folds"), []
         for rows in (samples.source, samples.target):
             columns = rows.new_ones(len(rows), 1 + len(basis), dtype=torch.float64)
@@ -135,7 +137,7 @@ class KernelRatio(Ratio):
         return parts[0], parts[1]
 
 
-def _candidate_lengthscales(samples: Samples, units: Units) -> list[Tensor]:
+def _candidate_lengthscales(samples: Samples, units: Scaling) -> list[Tensor]:
     """A range over all features, and one over those that shifted, which many idle features would otherwise drown."""
     live, shifted = units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..linalg.blas import gram
 from ..runtime.threads import serial_blas
+from ..state import saved_as
 from .expansion import Folded, KernelRatio
 from .samples import FOLDS
 
@@ -15,6 +16,7 @@ _GAP = 1e-4  # to the largest mean log likelihood
 _MOST_STEPS = 100
 
 
+@saved_as("KLIEP")
 class KLIEP(KernelRatio):
     """r = c . b, where c >= 0 maximises the target's mean of log r, given that the source's mean of r is 1.
 

@@ -11,6 +11,7 @@ from ..features.base import Basis
 from ..inputs import positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
+from ..state import saved_as
 from .base import Function
 from .expansion import Expansion, Folded, KernelRatio, ridge_coefficients
 
@@ -18,6 +19,7 @@ _TOLERANCE = 1e-8  # of the gradient, which is a difference of feature means
 _MOST_STEPS = 500
 
 
+@saved_as("KMM")
 class KMM(KernelRatio):
     """The weights 0 <= w <= bound with mean 1 that minimise |mean_i w_i phi(x_i) - mean_j phi(z_j)|^2 + penalty var(w).
 

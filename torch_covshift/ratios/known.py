@@ -9,8 +9,10 @@ from torch.distributions.constraints import Constraint
 
 from ..inputs import Data, as_features, like_input
 from ..runtime.precision import full_precision
+from ..state import saved_as
 
 
+@saved_as("Known")
 class Known(nn.Module):
     """q(x) / p(x) for two ``torch.distributions``. A scalar distribution applies to each feature independently."""
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..preprocessing.scaling import Scaling
 from ..runtime.randomness import random_stream, shuffled
-from ..state import frozen_copy
-from .samples import FOLDS, Samples, Units
+from ..state import frozen_copy, saved_as
+from .samples import FOLDS, Samples
 
 _BATCH = 256
 _PATIENCE = 5  # rounds without a better validation loss
@@ -20,6 +21,7 @@ _STEPS_PER_ROUND = (10, 200)  # an epoch, within these limits
 _VALIDATION_ROWS = 10_000
 
 
+@saved_as("NetworkScore")
 @dataclass(frozen=True)
 class NetworkScore:
     """The mean output of the networks of all folds."""
@@ -33,7 +35,7 @@ class NetworkScore:
 @torch.inference_mode(False)
 @torch.no_grad()
 def cross_fit(
-    network: nn.Module, samples: Samples, units: Units, learning_rate: float, seed: int
+    network: nn.Module, samples: Samples, units: Scaling, learning_rate: float, seed: int
 ) -> tuple[NetworkScore, Tensor]:
     """Copies of the network trained on all folds but one, and held-out scores of the source and then the target."""
     n, m, device = len(samples.source), len(samples.target), samples.source.device

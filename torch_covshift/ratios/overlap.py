@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import OverlapWarning
-from .samples import Samples, Units
+from ..preprocessing.scaling import Scaling
+from .samples import Samples
 
 _ROWS = 5_000  # of each sample, for the test of single features
 _QUERIES = 500  # for the test of whole rows
@@ -43,11 +44,11 @@ def listed(names: tuple[str, ...]) -> str:
     return ", ".join(map(repr, names[:_MOST_NAMED])) + rest
 
 
-def measure_overlap(samples: Samples, units: Units) -> Overlap:
+def measure_overlap(samples: Samples, units: Scaling) -> Overlap:
     return overlap_by_feature(samples, units)[0]
 
 
-def overlap_by_feature(samples: Samples, units: Units) -> tuple[Overlap, Tensor]:
+def overlap_by_feature(samples: Samples, units: Scaling) -> tuple[Overlap, Tensor]:
     """The overlap, and each feature's (d,) share of target values that are far from every source value."""
     few = samples.at_most(_ROWS)
     source, target = units(few.source), units(few.target)

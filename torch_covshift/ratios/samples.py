@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import Columns, Data, as_features, column_names
+from ..preprocessing.scaling import Scaling, pooled_scaling
 from ..runtime.randomness import random_stream, shuffled
 
 FOLDS = 5
@@ -61,33 +62,6 @@ def blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
     return rows.split(max(1024, _BLOCK_VALUES // width))
 
 
-@dataclass(frozen=True)
-class Units:
-    """(clamp(x, low, high) - centre) * gain in float64: median 0 and variance 1 over both samples together."""
-
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    gain: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high).sub_(self.centre).mul_(self.gain)
-
-
-def common_units(samples: Samples) -> Units:
-    """Units whose limits pass the tails of both samples but stop wild values. A constant column becomes 0."""
+def common_units(samples: Samples) -> Scaling:
     few = samples.at_most(_SUMMARY_ROWS)
-    (low, high), (target_low, target_high) = _limits(few.source), _limits(few.target)
-    low, high = low.minimum(target_low), high.maximum(target_high)
-    pooled = torch.cat([few.source, few.target]).clamp(low, high)
-    centre, span = pooled.median(0).values, (high - low).where(high > low, 1)
-    spread = ((pooled - centre) / span).std(0, correction=0) * span  # dividing first keeps the squares in range
-    return Units(low, high, centre, spread.reciprocal().where(spread > 0, 0))
-
-
-def _limits(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Half the width of the central 99% beyond its ends, or the whole range where that width is 0."""
-    count = 1 + (len(x) + 150) // 200
-    lowest, highest = (x.topk(count, 0, largest).values.double() for largest in (False, True))
-    margin = (highest[-1] - lowest[-1]) / 2
-    return (lowest[-1] - margin).where(margin > 0, lowest[0]), (highest[-1] + margin).where(margin > 0, highest[0])
+    return pooled_scaling(few.source, few.target)

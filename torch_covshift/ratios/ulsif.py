@@ -5,9 +5,11 @@ from numbers import Real
 
 from torch import Tensor
 
+from ..state import saved_as
 from .expansion import Folded, KernelRatio, ridge_coefficients, squared_losses
 
 
+@saved_as("ULSIF")
 class ULSIF(KernelRatio):
     """r = max(0, c . b), where c = (H + penalty I)^-1 h and b holds an unpenalised 1 and Gaussians on target rows.
 

@@ -13,12 +13,13 @@ from ..operators import kernel_operator
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient
-from ..state import Model, frozen_copy
+from ..state import Model, frozen_copy, saved_as
 from .validation import labelled_rows, make_splits, target_rows, usable_weights
 
 MOST_DENSE_TARGET_ROWS = 4000
 
 
+@saved_as("DoublyRobustFit")
 @dataclass(frozen=True)
 class DoublyRobustFit:
     kernel: nn.Module
@@ -29,6 +30,7 @@ class DoublyRobustFit:
     columns: Columns
 
 
+@saved_as("DoublyRobustPath")
 class DoublyRobustPath(Model[DoublyRobustFit]):
     """The fits of `doubly_robust_path`. Predictions have a leading dimension over the penalties."""
 

@@ -13,10 +13,11 @@ from ..inputs import Data, as_features, as_labels, positive_integer
 from ..kernels.base import as_kernel, check_kernel, is_plain
 from ..kernels.pairs import Block, Pairs, diagonal, distance_factors
 from ..kernels.stationary import Profile, Radial
+from ..preprocessing.labels import label_link
+from ..preprocessing.scaling import standardise
 from ..runtime.precision import full_precision
 from ..runtime.randomness import random_stream, shuffled
-from ..state import frozen_copy
-from .scaling import label_link, standardise
+from ..state import frozen_copy, saved_as
 
 _BLOCK_ROWS = 340  # three such blocks learn as well as one of 1,000 rows, at a third of the cost
 _STEP_ROWS = 3 * _BLOCK_ROWS
@@ -27,6 +28,7 @@ _WEAK_GRADIENT = 2.0  # nats per unit: parameters with less evidence than this m
 _LEAST_NOISE = 1e-4  # of the labels' variance
 
 
+@saved_as("NoiseModel")
 @dataclass(frozen=True)
 class NoiseModel:
     """The noise variance relative to its typical value: exp(slopes . clamp((x - centre) * gain, -3, 3))."""

@@ -10,6 +10,7 @@ from ..kernels.pairs import Pairs
 from ..operators import build_operator
 from ..rows import Batch, Rows
 from ..runtime.memory import require_memory
+from ..state import saved_as
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Problem:
         return Batch(x, y - self.label_offset, weights)
 
 
+@saved_as("Solution")
 @dataclass(frozen=True)
 class Solution:
     """f(x) + b = kernel(x, centers) @ coefficients + intercepts, for p penalties and k outputs."""

@@ -9,12 +9,14 @@ from ..linalg.blas import matmul
 from ..linalg.shifted import ShiftedInverse, solve_shifted
 from ..operators import build_operator
 from ..runtime.memory import require_memory
+from ..state import saved_as
 from .base import Problem, Solution, Solver
 from .dual import dual_solution
 
 _LARGEST_RESIDUAL = 1e-4
 
 
+@saved_as("Cholesky")
 @dataclass(frozen=True)
 class Cholesky(Solver):
     """Factors the n x n matrix in float64, whatever the input: O(n^3) time and O(n^2) memory."""

@@ -10,6 +10,7 @@ from ..kernels.pairs import diagonal
 from ..operators import KernelOperator, build_operator
 from ..operators.choose import for_repeated_use
 from ..runtime.memory import require_memory
+from ..state import saved_as
 from .base import Problem, Solution
 from .dual import dual_solution
 from .iteration import IterativeSolver, System
@@ -22,6 +23,7 @@ _FEWEST_ESTIMATED_ROWS = 25_000
 _FEWEST_PRODUCTS = 6  # that a solve is likely to take
 
 
+@saved_as("ConjugateGradient")
 @dataclass(frozen=True)
 class ConjugateGradient(IterativeSolver):
     """Matrix-free preconditioned conjugate gradients: O(n^2) time an iteration, and O(n rank) memory.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..errors import ConvergenceError
 from ..features.polynomial import polynomial_basis
 from ..runtime.memory import free_bytes
+from ..state import saved_as
 from .base import Problem, Solution, Solver
 from .cholesky import Cholesky
 from .conjugate_gradient import ConjugateGradient
@@ -20,6 +21,7 @@ MOST_POLYNOMIAL_FEATURES = 4000
 FEWEST_SORTED_ROWS = 256  # the dense solver does fewer in a millisecond or two, with nothing to compile
 
 
+@saved_as("Exact")
 @dataclass(frozen=True)
 class Exact(Solver):
     """What ``solver=None`` means: the kernel's structure if it has any, else Cholesky or conjugate gradients."""

@@ -8,10 +8,12 @@ from ..features.centers import check_rule
 from ..features.nystrom import draw_nystrom
 from ..inputs import Data, positive_integer
 from ..kernels.pairs import diagonal
+from ..state import saved_as
 from .base import Problem, Solution
 from .feature_space import FeatureSolver
 
 
+@saved_as("NystromSolver")
 @dataclass(frozen=True)
 class Nystrom(FeatureSolver):
     """The best f among combinations of k(., z) at up to ``num_centers`` centres z, in O(m^2) memory.

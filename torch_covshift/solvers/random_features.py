@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from ..features.fourier import draw_fourier, stationary_terms
 from ..inputs import positive_integer
+from ..state import saved_as
 from .base import Problem, Solution
 from .feature_space import FeatureSolver, check_size
 
 
+@saved_as("RandomFeatures")
 @dataclass(frozen=True)
 class RandomFeatures(FeatureSolver):
     """Ridge regression on the ``num_features`` features of `features.RandomFourier`, in O(m^2) memory."""

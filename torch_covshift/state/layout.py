@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import importlib
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import StateError
+from .migration import FromFormatOne
+from .registry import saved_class, saved_name
 
-_PACKAGE = __name__.partition(".")[0]
 _PLAIN = (type(None), bool, int, float, str)
-_BOOKKEEPING = {*vars(nn.Module()), "_moved_to"} - {"training"}
+_BOOKKEEPING = {*vars(nn.Module()), "_moved_to", "_derived"} - {"training"}
 
 
 def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -62,20 +61,22 @@ def describe(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:
             "buffers": each(node._buffers),
             "modules": each(node._modules),
         }
-    if dataclasses.is_dataclass(node):
-        return {"kind": "dataclass", "class": _class_name(type(node)), "items": each(_fields(node))}
+    if dataclasses.is_dataclass(node) and (name := saved_name(type(node))):
+        return {"kind": "dataclass", "class": name, "items": each(_fields(node))}
     if isinstance(node, dict) and all(isinstance(key, str) for key in node):
         return {"kind": "dict", "items": each(node)}
     if isinstance(node, tuple | list):
         return {"kind": "tuple" if isinstance(node, tuple) else "list", "items": each(dict(enumerate(node)))}
-    raise TypeError(f"{path} is a {type(node).__name__}, which cannot be saved")
+    raise TypeError(f"{path} is a {type(node).__name__}, which cannot be saved (a dataclass needs saved_as)")
 
 
 class Reader:
     """Rebuilds a tree. Code is not saved: a user's module or function is copied from its namesake inside ``owner``."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], owner: nn.Module) -> None:
-        self.tensors, self.taken = tensors, Counter[str]()
+    def __init__(self, tensors: Mapping[str, Tensor], owner: nn.Module, version: int) -> None:
+        self.tensors = tensors
+        self.migrates = version == 1
+        self.taken = Counter[str]()
         self.namesakes: defaultdict[str, list[Any]] = defaultdict(list)
         for _, module in owner.named_modules(remove_duplicate=False):
             self.namesakes[_module_name(module)].append(module)
@@ -92,8 +93,8 @@ class Reader:
                 return getattr(torch, name)
             case {"kind": "module"}:
                 return self._module(node, path)
-            case {"kind": "dataclass", "class": name, "items": items} if dataclasses.is_dataclass(_own_class(name)):
-                return _own_class(name)(**self._each(items, path))
+            case {"kind": "dataclass", "class": name, "items": items}:
+                return self._dataclass(name, self._each(items, path))
             case {"kind": "dict", "items": items}:
                 return self._each(items, path)
             case {"kind": "tuple" | "list" as kind, "items": items}:
@@ -105,8 +106,15 @@ class Reader:
     def _each(self, items: dict[str, Any], path: str) -> dict[str, Any]:
         return {key: self.read(value, _below(path, key)) for key, value in items.items()}
 
+    def _dataclass(self, name: str, fields: dict[str, Any]) -> Any:
+        if self.migrates:
+            name, fields = FromFormatOne.name(name), FromFormatOne.fields(name, fields)
+        if not dataclasses.is_dataclass(kind := saved_class(name)):
+            raise ValueError(f"{name} is no dataclass")
+        return kind(**fields)
+
     def _module(self, node: dict[str, Any], path: str) -> nn.Module:
-        module = self._blank(node["class"])
+        module = self._blank(FromFormatOne.name(node["class"]) if self.migrates else node["class"])
         vars(module).update(self._each(node["attributes"], path))
         vars(module).update({key: self._copy(name) for key, name in node["objects"].items()})
         module._buffers = self._each(node["buffers"], path)
@@ -121,7 +129,7 @@ class Reader:
         origin, _, short_name = name.partition(":")
         if origin == "user":
             return self._copy(name)
-        kind = getattr(nn, short_name) if origin == "torch" else _own_class(name)
+        kind = getattr(nn, short_name) if origin == "torch" else saved_class(name)
         if not issubclass(kind, nn.Module):
             raise ValueError(f"{name} is no module")
         module = kind.__new__(kind)
@@ -158,7 +166,7 @@ def _is_data(value: Any) -> bool:
         return all(map(_is_data, value))
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
-    if dataclasses.is_dataclass(value) and type(value).__module__.startswith(_PACKAGE + "."):
+    if dataclasses.is_dataclass(value) and saved_name(type(value)):
         return _is_data(_fields(value))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
@@ -176,19 +184,7 @@ def _module_name(module: nn.Module) -> str:
 
 
 def _class_name(kind: type) -> str:
-    """Names this package's classes by subpackage, not by file, so that files can be split and renamed."""
-    package, _, rest = kind.__module__.partition(".")
-    if package == _PACKAGE:
-        return f"{rest.partition('.')[0]}:{kind.__name__}"
+    """A registered name, or for other classes where to find them: in torch.nn, or in the model that loads."""
+    if name := saved_name(kind):
+        return name
     return f"{'torch' if getattr(nn, kind.__name__, None) is kind else 'user'}:{kind.__name__}"
-
-
-def _own_class(name: str) -> Any:
-    place, _, short_name = name.partition(":")
-    if place.isidentifier() and not place.startswith("_"):
-        prefix = importlib.import_module(f"{_PACKAGE}.{place}").__name__
-        for module in [module for key, module in list(sys.modules.items()) if key.startswith(prefix)]:
-            kind = vars(module).get(short_name)
-            if isinstance(kind, type) and _class_name(kind) == name:
-                return kind
-    raise ValueError(f"it names the unknown class {name}")

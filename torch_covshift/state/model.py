@@ -11,21 +11,25 @@ from torch import Tensor, nn
 
 from ..errors import NotFittedError, StateError
 from .layout import Reader, describe, map_tensors
+from .migration import FromFormatOne
+from .registry import saved_as, saved_name
 
 State = TypeVar("State")
 Module = TypeVar("Module", bound=nn.Module)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
+@saved_as("Model")
 class Model(nn.Module, Generic[State]):
     """A module whose fit is the single value ``state``, assigned last, so that a failed fit changes nothing.
 
-    The state is a tree of this package's dataclasses, tuples, lists, dicts with string keys, tensors, arrays, plain
+    The state is a tree of registered dataclasses, tuples, lists, dicts with string keys, tensors, arrays, plain
     Python values and modules. It takes no part in training. ``.to()`` moves and widens it but never rounds it.
     """
 
     _moved_to: torch.device | None = None  # where loaded state goes; None leaves it where it is
+    _derived: Any = None  # what was computed from the state and can be again, so is neither saved, copied nor moved
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +51,7 @@ class Model(nn.Module, Generic[State]):
             with torch.inference_mode(False):
                 state = copy.deepcopy(state)  # tensors made in that mode could never be used with gradients
         self._state = state
+        self._derived = None
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         # torch reports a fault only after loading all that it can, so rehearse on a copy.
@@ -60,10 +65,10 @@ class Model(nn.Module, Generic[State]):
         return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_format_version": FORMAT_VERSION}
+        return super().__getstate__() | {"_format_version": FORMAT_VERSION, "_derived": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _check_version(state.pop("_format_version"))
+        _readable(state.pop("_format_version"))
         super().__setstate__(state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -75,11 +80,12 @@ class Model(nn.Module, Generic[State]):
         if self._moved_to or device.type != "cpu":
             self._moved_to = None if device.type == "meta" else device
         self._state = map_tensors(self._state, without_rounding)
+        self._derived = None
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        saved = _as_tensors({"model": type(self).__name__, "state": self._state})
+        saved = _as_tensors({"model": _model_name(type(self)), "state": self._state})
         saved["checksum"] = torch.tensor(_checksum(saved), device="cpu")
         saved["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
         destination.update({prefix + key: tensor for key, tensor in saved.items()})
@@ -94,6 +100,7 @@ class Model(nn.Module, Generic[State]):
         if own:
             state = self._read(own)
             self._state = map_tensors(state, lambda tensor: tensor.to(self._moved_to)) if self._moved_to else state
+            self._derived = None
         else:
             _, _, missing_keys, _, _ = rest
             missing_keys.append(prefix + "layout")
@@ -101,13 +108,14 @@ class Model(nn.Module, Generic[State]):
 
     def _read(self, saved: dict[str, Tensor]) -> Any:
         try:
-            _check_version(int(saved.pop("format_version")))
+            version = _readable(int(saved.pop("format_version")))
             if int(saved.pop("checksum")) != _checksum(saved):
                 raise ValueError("it does not match its checksum, so tensors were dropped, changed or cast")
             layout = json.loads(saved["layout"].cpu().numpy().tobytes())
-            if layout["model"] not in [base.__name__ for base in type(self).__mro__]:
-                raise StateError(f"the saved state is that of a {layout['model']}, not of a {type(self).__name__}")
-            return Reader(saved, self).read(layout["state"], "state")
+            model = FromFormatOne.model(layout["model"]) if version == 1 else layout["model"]
+            if model not in map(_model_name, type(self).__mro__):
+                raise StateError(f"the saved state is that of a {model}, not of a {type(self).__name__}")
+            return Reader(saved, self, version).read(layout["state"], "state")
         except StateError:
             raise
         except KeyError as error:
@@ -144,9 +152,14 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     return total
 
 
-def _check_version(version: int) -> None:
-    if version != FORMAT_VERSION:
+def _model_name(kind: type) -> str:
+    return saved_name(kind) or kind.__name__
+
+
+def _readable(version: int) -> int:
+    if not 1 <= version <= FORMAT_VERSION:
         raise StateError(
-            f"the saved state has format version {version} and this torch_covshift reads version "
+            f"the saved state has format version {version} and this torch_covshift reads up to version "
             f"{FORMAT_VERSION}: a newer version needs an upgrade of the package"
         )
+    return version

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..ridge import KernelRidge, ridge_path
+from ..selection.doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
+from ..selection.validation import Split, held_out_residuals, held_out_rows, holdout_order, make_splits, part_fitter
 from ..solvers import Cholesky, ConjugateGradient, Exact, Nystrom, Solver
-from .doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
-from .validation import Split, held_out_residuals, held_out_rows, holdout_order, make_splits, part_fitter
 
 MOST_LEAVE_ONE_OUT_ROWS = 2500
 MOST_EXACT_ROWS = 25_000

@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from ..features.fourier import stationary_terms
 from ..kernels import Linear, Matern, Polynomial
+from ..preprocessing.labels import label_limits, label_link
+from ..preprocessing.scaling import Scaling, keep_units, plausible_range, standardise
+from ..selection.likelihood import NoiseModel
+from ..selection.stacking import stacking_shares
+from ..selection.validation import target_risk
 from ..solvers import Nystrom, RandomFeatures, Solver
+from ..state import saved_as
 from .candidates import Candidate, Member, Weighting
 from .families import default_families, has_units, own_family
-from .likelihood import NoiseModel
-from .scaling import Scaling, keep_units, label_limits, label_link, plausible_range, standardise
-from .stacking import stacking_shares
 from .trials import Bench
-from .validation import target_risk
 
 WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
 
@@ -25,6 +27,7 @@ _COMPARED_TARGET_ROWS = 1000
 _FARTHEST = 1e4  # standard deviations
 
 
+@saved_as("Ensemble")
 @dataclass(frozen=True)
 class Ensemble:
     scaling: Scaling

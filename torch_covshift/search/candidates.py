@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from ..preprocessing.labels import Link, label_link
+from ..selection.likelihood import LearnedKernel, learn_kernel
+from ..selection.validation import gain_over, holdout_order, target_risk
+from ..state import saved_as
 from .families import Family
-from .likelihood import LearnedKernel, learn_kernel
-from .scaling import Link, label_link
 from .trials import Bench, Trial
-from .validation import gain_over, holdout_order, target_risk
 
 _EXPONENTS = (0.5, 1.0)
 # Standard errors by which the evidence must favour a change. A flexible kernel seldom gains from weights.
@@ -19,6 +20,7 @@ _PLENTY_OF_ROWS, _PLENTY_PER_FEATURE = 800, 20
 _OPTIMISM_FOLDS = 3
 
 
+@saved_as("Weighting")
 @dataclass(frozen=True)
 class Weighting:
     """The fits have weights truncated_ratio^exponent. Under "auto", ``gain`` and ``error`` are the evidence."""
@@ -29,6 +31,7 @@ class Weighting:
     error: float | None = None  # the standard error of that
 
 
+@saved_as("Choice")
 @dataclass(frozen=True)
 class Choice:
     """What was chosen for one kernel. Risks are estimated target risks, as shares of the labels' variance."""
@@ -42,6 +45,7 @@ class Choice:
     risks: tuple[float, ...]
 
 
+@saved_as("Member")
 @dataclass(frozen=True)
 class Member:
     model: nn.Module
