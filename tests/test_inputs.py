@@ -5,8 +5,11 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import torch_covshift as cs
+from torch_covshift.inputs import as_groups, merge_copies
 
 X = np.random.default_rng(0).integers(0, 2, (20, 3)) * np.array([1.0, 5.0, 9.0])
 Y = X.sum(1)
@@ -85,3 +88,76 @@ def test_columns_are_aligned_by_name():
     np.testing.assert_array_equal(model.predict(FRAME.assign(note="text")[["c", "note", "a", "b"]]), model.predict(X))
     with pytest.raises(ValueError, match=r"missing the columns \['b'\]"):
         model.predict(FRAME[["a", "c"]])
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        ["b", "a", "b", 1],
+        ["1", 1, "1", 2],
+        np.array([2**60 + 1, 2**60, 2**60 + 1, 0]),
+        torch.tensor([7.5, 3, 7.5, 1]),
+        list(torch.tensor([7, 3, 7, 1])),
+        pd.Series(["z", "y", "z", "x"], dtype="category"),
+        pd.to_datetime(pd.Series(["2021", "2020", "2021", "2019"])),
+        pd.DataFrame({"site": [0.5, 0.5, 0.5, 1], "unit": [2**60, 2**60 + 1, 2**60, 2**60]}),
+        pd.MultiIndex.from_arrays([["a", "a", "a", "b"], [1, 2, 1, 1]]),
+        np.array([[0, 1], [1, 0], [0, 1], [1, 1]]),
+    ],
+)
+def test_groups_of_any_type_become_codes(groups):
+    assert as_groups(groups, torch.zeros(4, 1)).tolist() == [0, 1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ([1, 1, None], "missing value at row 2"),
+        (np.array([1, np.nan, np.nan]), "missing value at row 1"),
+        (pd.Series(["a", None, "b"], dtype="string"), "missing value at row 1"),
+        (np.ma.masked_equal([1, 2, 3], 3), "missing value at row 2"),
+        ([1, 2], "groups has 2 rows, but x has 3"),
+        ("abc", "one label per row"),
+    ],
+)
+def test_bad_groups_are_refused(groups, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        as_groups(groups, torch.zeros(3, 1))
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3), st.integers(0, 20)), min_size=1, max_size=15))
+def test_merged_groups_are_the_chains_of_copies_and_labels(table):
+    rows, groups = torch.tensor(table).split([2, 1], 1)
+    linked = ((rows[:, None] == rows).all(2) | (groups == groups.T)).double()
+    codes = merge_copies(rows.double(), groups[:, 0])
+    assert torch.equal(codes[:, None] == codes, linked.matrix_power(len(table)) > 0)
+    assert list(dict.fromkeys(codes.tolist())) == list(range(codes.max() + 1))
+    copies = merge_copies(rows.float())
+    assert torch.equal(copies[:, None] == copies, (rows[:, None] == rows).all(2))
+
+
+@pytest.mark.parametrize("index", [range(20), [f"row {row // 2}" for row in range(20)], [*range(19), "last"]])
+def test_an_index_in_another_order_is_refused(index):
+    x, y = FRAME.set_axis(index), pd.Series(Y, index)
+    for parts in ((x[::-1], y), (x, y, y[::-1] + 1), (X, y, y[::-1] + 1), ([(x, y), (x, y[::-1])], None)):
+        with pytest.raises(ValueError, match="same index in different orders"):
+            fit(*parts)
+    np.testing.assert_allclose(fit(x[::-1], y[::-1]).predict(X), fit().predict(X))
+    np.testing.assert_array_equal(fit(x, y.set_axis(range(100, 120))).predict(X), fit().predict(X))
+
+
+def test_streamed_labels_are_aligned_by_name():
+    labels = pd.DataFrame({"u": Y, "v": -2 * Y})
+    model = cs.KernelRidge(cs.kernels.RBF(3.0), solver=cs.solvers.Nystrom(8))
+    expected = model.fit(X, labels).predict(X)
+    found = model.fit([(X[:10], labels[:10]), (X[10:], labels[10:][["v", "u"]])]).predict(X)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(ValueError, match="number of outputs in y changes at row 10"):
+        model.fit([(X[:10], labels[:10]), (X[10:], labels[10:].assign(w=0))])
+
+
+def test_masks_are_never_dropped():
+    masked = np.ma.masked_equal(X, 9)
+    for call in (lambda: fit(list(masked)), lambda: cs.kernels.RBF()(masked), lambda: cs.truncate(masked[:, 2])):
+        with pytest.raises(ValueError, match="missing"):
+            call()

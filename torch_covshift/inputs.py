@@ -1,5 +1,6 @@
 """User data to checked tensors, once, at the boundary."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,8 @@ from torch import Tensor
 
 Data = Any  # a tensor, a NumPy array, a DataFrame, a Series or nested lists
 Columns = tuple[str, ...] | None
+
+_HASHED_VALUES = 2**18  # at a time, so that they stay in the cache
 
 
 def column_names(data: Data) -> Columns:
@@ -36,13 +39,12 @@ def as_features(
     return x
 
 
-def as_labels(data: Data, x: Tensor, name: str = "y", *, first_row: int = 0) -> Tensor:
-    """Finite (n,) or (n, k) labels in float64 on the device of ``x``."""
-    y = _as_tensor(data, name, None, first_row)
+def as_labels(data: Data, x: Tensor, name: str = "y", *, columns: Columns = None, first_row: int = 0) -> Tensor:
+    """Finite (n,) or (n, k) labels in float64 on the device of ``x``. A DataFrame is aligned to ``columns`` by name."""
+    y = _as_tensor(data, name, columns, first_row)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"{name} must have shape (rows,) or (rows, outputs), not {tuple(y.shape)}")
-    if len(y) != len(x):
-        raise ValueError(f"{name} has {len(y)} rows, but x has {len(x)}: their lengths must match")
+    require_same_length(x, y, name)
     return y.to(x.device, torch.float64)
 
 
@@ -57,6 +59,98 @@ def as_weights(data: Data, x: Tensor, name: str = "weights", *, first_row: int =
     if (weights < 0).any():
         raise ValueError(f"{name} is negative at row {first_row + int((weights < 0).nonzero()[0])}")
     return weights
+
+
+def as_groups(groups: Data, x: Tensor, name: str = "groups") -> Tensor:
+    """(n,) int64 codes on the device of ``x``, which count from 0 in the order that the groups first appear.
+
+    ``groups`` holds a label of any type for each row, or several columns whose combination is the label.
+    None puts each row in a group of its own. A missing label is refused.
+    """
+    if groups is None:
+        return torch.arange(len(x), device=x.device)
+    if isinstance(groups, str | bytes) or not hasattr(groups, "__len__") or getattr(groups, "ndim", 1) == 0:
+        raise TypeError(f"{name} must hold one label per row, not {groups!r}")
+    require_same_length(x, groups, name)
+    if column_names(groups) is not None:  # one array of all columns would round long integers to floats
+        labels = list(zip(*(groups[column].to_list() for column in groups.columns)))
+    else:
+        labels = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    codes: dict[Any, int] = {}
+    found = [codes.setdefault(_as_key(label), len(codes)) for label in labels]
+    for label, code in codes.items():
+        if _is_missing(label):
+            raise ValueError(f"{name} has a missing value at row {found.index(code)}: every row needs a group")
+    return torch.tensor(found, dtype=torch.int64, device=x.device)
+
+
+def merge_copies(rows: Tensor, groups: Tensor | None = None) -> Tensor:
+    """(n,) group codes in which equal ``rows`` (n, d) share a group, and so do rows with one code in ``groups`` (n,).
+
+    Two groups that hold a copy of the same row become one. Codes count from 0 in the order of first appearance.
+    Where features take few values, rows are equal by chance: pass features and labels side by side.
+    """
+    copies = fingerprints(rows).unique(return_inverse=True)[1]
+    return numbered(copies if groups is None else connected(copies, groups))
+
+
+def connected(first: Tensor, second: Tensor) -> Tensor:
+    """(n,) codes that are equal for rows which a chain of equal codes in ``first`` (n,) or ``second`` (n,) links."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    left, right = (codes.unique(return_inverse=True)[1].cpu().numpy() for codes in (first, second))
+    count = len(left)
+    links = coo_array((np.ones(count), (left, count + right)), shape=(2 * count, 2 * count))
+    return torch.from_numpy(connected_components(links, directed=False)[1][left]).to(first.device, torch.int64)
+
+
+def numbered(labels: Tensor) -> Tensor:
+    """(n,) codes for labels (n,), which count from 0 in the order of first appearance."""
+    distinct, codes = labels.unique(return_inverse=True)
+    return first_rows(codes, len(distinct)).argsort().argsort()[codes]
+
+
+def first_rows(codes: Tensor, count: int) -> Tensor:
+    """(count,): the first row that has each code, for codes (n,) in range(count)."""
+    rows = torch.arange(len(codes), device=codes.device)
+    return rows.new_full((count,), len(codes)).scatter_reduce_(0, codes, rows, "amin")
+
+
+def fingerprints(x: Tensor) -> Tensor:
+    """A 64-bit hash of each row's values, the same on every device and for float32 rows as for their float64 copy."""
+    odd = torch.from_numpy(np.random.PCG64(0).random_raw((2, x.shape[1])).view(np.int64) | 1).to(x.device)
+    keys = []
+    for part in x.detach().split(max(1024, _HASHED_VALUES // x.shape[1])):
+        bits = (part.double() + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
+        for factor in odd:
+            bits = (bits ^ ((bits >> 32) & 0xFFFFFFFF)) * factor
+        keys.append((bits ^ (bits >> 29)).sum(1))
+    return torch.cat(keys)
+
+
+def require_same_length(x: Data, other: Data, name: str, x_name: str = "x") -> None:
+    if len(other) != len(x):
+        raise ValueError(f"{name} has {len(other)} rows, but {x_name} has {len(x)}: their lengths must match")
+
+
+def require_same_order(x: Data, *others: Data) -> None:
+    """Refuse pandas objects whose indexes hold the same labels in different orders, because rows match by position.
+
+    ``others`` are the labels, weights or groups of ``x`` as the user gave them. Anything without an index is skipped.
+    """
+    indexes = [part.index for part in (x, *others) if hasattr(getattr(part, "index", None), "factorize")]
+    for first, second in itertools.combinations(indexes, 2):
+        if len(first) != len(second) or first.equals(second):
+            continue
+        own, other = first.append(second).factorize()[0].reshape(2, -1)
+        if (own != other).any() and (np.sort(own) == np.sort(other)).all():
+            row = int((own != other).argmax())
+            raise ValueError(
+                "the features and their labels, weights or groups have the same index in different orders "
+                f"(row {row} is {first.to_list()[row]!r} in one and {second.to_list()[row]!r} in the other): "
+                "align them, as with y.loc[x.index], or pass y.to_numpy() to match rows by position"
+            )
 
 
 def as_ratios(data: Data, name: str = "ratios") -> Tensor:
@@ -111,6 +205,10 @@ def _as_tensor(data: Data, name: str, columns: Columns, first_row: int = 0, fini
         raise TypeError(f"{name} must hold numbers, not None")
     if hasattr(data, "toarray") or getattr(data, "layout", torch.strided) != torch.strided:
         raise TypeError(f"{name} is sparse: pass a dense array")
+    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
+        data = np.ma.stack(data)  # np.asarray would drop the masks
+    if not finite and np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked (missing) values: fill or drop them")
     names = column_names(data)
     if isinstance(data, Tensor):
         tensor = data
@@ -159,13 +257,28 @@ def _as_array(data: Data, name: str) -> np.ndarray:
 
 
 def _as_number(value: Any, name: str) -> float:
-    if value is None or type(value).__name__ == "NAType":
+    if _is_missing(value):
         return math.nan
     if isinstance(value, str | bytes):
         raise TypeError(f"{name} must hold numbers, not text such as {value!r}")
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must hold numbers, not {type(value).__name__}")
     return float(value)
+
+
+def _as_key(label: Any) -> Any:
+    """A label that compares by value."""
+    if isinstance(label, Tensor | np.ndarray):
+        label = label.tolist()
+    return tuple(map(_as_key, label)) if isinstance(label, list | tuple) else label
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_missing, value))
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(value, float | np.floating) and math.isnan(value)
 
 
 def _require_finite(tensor: Tensor, name: str, names: Columns, first_row: int) -> None:

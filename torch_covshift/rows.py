@@ -11,7 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import Columns, Data, as_features, as_labels, as_weights, column_names
+from .inputs import (
+    Columns,
+    Data,
+    as_features,
+    as_labels,
+    as_weights,
+    column_names,
+    require_same_length,
+    require_same_order,
+)
 from .runtime.randomness import random_stream
 from .runtime.team import ALONE, Team
 
@@ -136,8 +145,7 @@ def _open(x: Data, y: Data, weights: Data) -> tuple[Callable[[], Iterable[Batch]
     if isinstance(x, np.memmap):
         arrays = [part if hasattr(part, "shape") else np.asarray(part) for part in (x, y, weights) if part is not None]
         for name, part in zip(("y", "weights"), arrays[1:]):
-            if len(part) != len(x):
-                raise ValueError(f"{name} has {len(part)} rows, but x has {len(x)}: their lengths must match")
+            require_same_length(x, part, name)
         return lambda: _checked(_slices(arrays)), None, False
     batches = list(_checked([(x, y, weights)]))
     return lambda: batches, column_names(x), True
@@ -151,12 +159,15 @@ def _checked(batches: Iterable[Data], names: list[Columns] | None = None) -> Ite
             raise TypeError("without y, x must be an iterable of (x, y) or (x, y, weights) batches")
         if first is None:
             names.append(column_names(parts[0]))
+            label_names = column_names(parts[1])
+        require_same_order(*parts)
         x = as_features(parts[0], columns=names[0], width=first and first.x.shape[1], first_row=row)
-        y = as_labels(parts[1], x, first_row=row)
+        y = as_labels(parts[1], x, columns=label_names, first_row=row)
         weights = as_weights(parts[2] if len(parts) == 3 else None, x, first_row=row)
         batch = Batch(x.detach(), y.detach(), weights.detach())
         first = first or batch
-        if y.shape[1:] != first.y.shape[1:] or x.dtype != first.x.dtype:
+        more_outputs = len(column_names(parts[1]) or ()) > y.shape[-1]  # aligning by name would drop them
+        if more_outputs or y.shape[1:] != first.y.shape[1:] or x.dtype != first.x.dtype:
             raise ValueError(f"the dtype of x or the number of outputs in y changes at row {row}")
         row += len(x)
         yield batch

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import Columns, Data, as_features, like_input
+from ..inputs import Columns, Data, as_features, fingerprints, like_input
 from ..preprocessing.scaling import Scaling
 from ..runtime.precision import full_precision
 from ..runtime.randomness import check_seed
@@ -50,7 +49,7 @@ class Ratio(Model[RatioFit]):
         if check_overlap:
             measure_overlap(samples, units).warn()
         function, values = self.estimate(samples, units)
-        keys, copies, counts = _fingerprints(as_features(source)).unique(return_inverse=True, return_counts=True)
+        keys, copies, counts = fingerprints(as_features(source)).unique(return_inverse=True, return_counts=True)
         means = values.new_zeros(len(keys)).index_put_((copies,), values, accumulate=True) / counts
         self.state = RatioFit(units, function, keys, means, samples.columns)
         return self
@@ -61,7 +60,7 @@ class Ratio(Model[RatioFit]):
         """q / p at rows (q, d), as (q,). A row of the fitted source gets its cross-fitted value."""
         state = self.state
         rows = as_features(x, columns=state.columns, width=len(state.units.gain)).to(state.source_keys.device)
-        keys = _fingerprints(rows)
+        keys = fingerprints(rows)
         places = torch.searchsorted(state.source_keys, keys).clamp_max(len(state.source_keys) - 1)
         ratios, unseen = state.source_ratios[places], (state.source_keys[places] != keys).nonzero()[:, 0]
         for part in blocks(unseen, rows.shape[1] + _TYPICAL_BASIS) if len(unseen) else ():
@@ -71,15 +70,3 @@ class Ratio(Model[RatioFit]):
     def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
         """The ratio as a function of rows in ``units``, and its (n,) float64 values for the source rows."""
         raise NotImplementedError
-
-
-def _fingerprints(x: Tensor) -> Tensor:
-    """A 64-bit hash of each row's values, the same on every device and for float32 rows as for their float64 copy."""
-    odd = torch.from_numpy(np.random.PCG64(0).random_raw((2, x.shape[1])).view(np.int64) | 1).to(x.device)
-    keys = []
-    for part in blocks(x, x.shape[1]):
-        bits = (part.double() + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
-        for factor in odd:
-            bits = (bits ^ ((bits >> 32) & 0xFFFFFFFF)) * factor
-        keys.append((bits ^ (bits >> 29)).sum(1))
-    return torch.cat(keys)
