@@ -1,7 +1,5 @@
 """What every backend promises. KeOps compiles each kernel, width, dtype and count of outputs, so these share few."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +13,7 @@ from torch_covshift import kernel_operator
 from torch_covshift.kernels import RBF, Kernel, Linear, Matern, Polynomial, RationalQuadratic, Sobolev, Warped
 from torch_covshift.kernels.bases import Waves
 from torch_covshift.operators import build_operator
+from torch_covshift.runtime.team import Team
 
 TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-12}
 SCALES = [0.7, 1.0, 2.5]
@@ -34,6 +33,16 @@ class ClampedFormula(Kernel):
 class FirstTwo(nn.Module):
     def forward(self, x):
         return x[:, :2]
+
+
+class OneOfSeven:
+    """Stands for a `Team`, of which operators use no collective."""
+
+    size = 7
+    share = Team.share
+
+    def __init__(self, process):
+        self.process = self.rank = process
 
 
 def rational(alpha, lengthscale):
@@ -185,14 +194,11 @@ def test_multiply_twice(outputs, whole_offset, operator, normal):
 @pytest.mark.parametrize("size", [5, 600])
 @pytest.mark.parametrize("symmetric", [False, True])
 @torch.no_grad()
-def test_the_summands_of_ranks_add_up(size, symmetric, operator, normal):
+def test_the_summands_of_processes_add_up(size, symmetric, operator, normal):
     x = normal(size, 3, dtype=torch.float32)
     z = x if symmetric else normal(40, 3, seed=1, dtype=torch.float32)
     matrix, v = operator(RBF(), x, z), normal(len(z), 1, seed=2)
-    teams = [
-        SimpleNamespace(rank=rank, size=7, share=lambda n, rank=rank: slice(n * rank // 7, n * (rank + 1) // 7))
-        for rank in range(7)
-    ]
+    teams = [OneOfSeven(number) for number in range(7)]
     assert relative_error(sum(matrix.multiply(v, team) for team in teams), rbf(x, z) @ array(v)) < 2e-6
 
 

@@ -49,7 +49,7 @@ def choose_centers(
         centers = pool[_pivots(kernel, pool, mass, count, seed, rows.team)]
     centers = _independent(kernel, centers)
     # Ranks with different hardware may round differently, so all take the first one's choice.
-    return rows.team.gather(centers if rows.team.rank == 0 else centers[:0])
+    return rows.team.gather(centers if rows.team.process == 0 else centers[:0])
 
 
 def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:

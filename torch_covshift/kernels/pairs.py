@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..runtime.process import is_traced
+
 Block = Any  # a tensor, or a lazy tensor with the same arithmetic
 
 _IN_USE: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -98,8 +100,7 @@ class Pairs:
             return sum(((a - b) * by).square() for (a, b), by in zip(self._columns(self.x, self.z), scales))
         a, b = self.scaled(scale)
         squared = distances_by_product(a, b)
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()  # no branching on data
-        if not traced and (a.detach().norm(dim=-1) > LARGEST_PRODUCT_NORM[a.dtype]).any():
+        if not is_traced() and (a.detach().norm(dim=-1) > LARGEST_PRODUCT_NORM[a.dtype]).any():
             squared = subtract_near_pairs(squared, a, b)
         return squared.to(self.x.dtype)
 

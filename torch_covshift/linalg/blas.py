@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.threads import in_parallel, serial_blas, split, thread_count
+from ..runtime.process import serial_blas
+from ..runtime.threads import in_parallel, split, thread_count
 
 READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
 GRAM_PART = 2**14  # terms that `gram` sums in the working precision

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime.process import serial_blas
 from ..runtime.randomness import random_stream
 from ..runtime.team import ALONE, Team
-from ..runtime.threads import serial_blas
 from .blas import matmul
 
 _OVERSAMPLING = 2

@@ -1,7 +1,9 @@
 """What every backend offers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from ..inputs import as_operand
 from ..runtime.precision import full_precision
 from ..runtime.team import ALONE, Team
+from .entries import Entries
 
 Index = Tensor | slice
 EVERYTHING = slice(None)
@@ -48,7 +51,7 @@ class KernelOperator(ABC):
 
     @abstractmethod
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
-        """This rank's summand of K @ v, in float64. It calls no collective."""
+        """This process's summand of K @ v, in float64. It calls no collective."""
 
     @abstractmethod
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
@@ -56,8 +59,24 @@ class KernelOperator(ABC):
 
     @abstractmethod
     def cost(self, outputs: int) -> float:
-        """The time of a product with this many columns, in float32 flops of a large matrix product."""
+        """The time of a product with this many columns, in flops of a large float32 matrix product on the device."""
 
     def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
         """K.T @ (weights * (K @ v - offset)) in float64, for weights (n,) and an offset (n, k) or (1, k)."""
         return self.T.multiply(weights[:, None] * (self.multiply(v) - offset))
+
+
+class EntryOperator(KernelOperator):
+    """An operator that computes every one of its ``entries`` for each product."""
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries.a, entries.b, entries.dtype)
+        self.entries = entries
+
+    @cached_property
+    def T(self) -> Self:  # type: ignore[override]
+        return type(self)(self.entries.transposed())
+
+    @abstractmethod
+    def tiles(self) -> Iterator[tuple[slice, slice]]:
+        """The rows and columns of blocks that cover the matrix, each small enough to differentiate."""

@@ -12,10 +12,17 @@ from torch.func import functional_call
 from ..kernels.bases import cosine
 from ..kernels.pairs import LARGEST_PRODUCT_NORM, Pairs, distance_factors, distances_by_product, subtract_near_pairs
 from ..kernels.stationary import Profile
+from ..runtime.rates import slowdown
 
 # Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
 # subtraction, and by 1e-7 times its square when they are found by inner products.
 _LARGEST_FLOAT32_COORDINATE = 100.0
+
+# Rough times of an entry in a tile on a CPU, in flops of a large matrix product.
+_FORMULA_COST = 600  # a pass over the tile for each step of a general formula
+_FORMULA_FEATURE_COST = 8
+_PROFILE_COST = 250  # the few passes that turn squared distances into an RBF or Matern kernel
+_PRODUCT_FEATURE_COST = 3  # distances by one matrix product
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +55,8 @@ class Entries:
 
     @property
     def tile_cost(self) -> float:
-        """Of one entry by `tile`, in flops."""
-        return 600 + 8 * self.a.shape[1]
+        """Of one entry by `tile`, in flops of a large matrix product in the working dtype."""
+        return _FORMULA_COST + _FORMULA_FEATURE_COST * self.a.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +146,12 @@ class RadialEntries(Entries):
 
     @property
     def tile_cost(self) -> float:
-        return super().tile_cost if self.factors is None else 250 + 3 * self.a.shape[1]
+        if self.factors is not None:
+            return _PROFILE_COST + _PRODUCT_FEATURE_COST * self.a.shape[1]
+        # The distances are then in float64 whatever the working dtype, which a consumer card pays dearly for.
+        device = self.a.device
+        in_float64 = 2 * self.a.shape[1] * slowdown(torch.float64, device) / slowdown(self.working_dtype, device)
+        return max(super().tile_cost, _FORMULA_COST + in_float64)
 
 
 @dataclass(frozen=True, eq=False)

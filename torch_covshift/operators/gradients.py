@@ -1,28 +1,26 @@
 """Gradients of a matrix-free product, in memory that is linear in the rows."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime.precision import full_precision
+from .base import EntryOperator
 from .entries import RadialEntries
-
-if TYPE_CHECKING:
-    from .tiled import TiledOperator
 
 _MOST_SLOPE_COLUMNS = 256  # beyond this many, differentiating tiles is the cheaper way
 
 
-def differentiable_product(operator: "TiledOperator", v: Tensor) -> Tensor:
+def differentiable_product(operator: EntryOperator, v: Tensor) -> Tensor:
     entries = operator.entries
     return _Product.apply(operator, v, entries.a, entries.b, *entries.parameters.values())
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, operator: "TiledOperator", v: Tensor, *sources: Tensor) -> Tensor:
+    def forward(context: Any, operator: EntryOperator, v: Tensor, *sources: Tensor) -> Tensor:
         context.operator, context.names = operator, list(operator.entries.parameters)
         context.save_for_backward(v, *sources)
         if v.numel() == 0 or operator.shape[0] == 0:
@@ -49,12 +47,12 @@ class _Product(torch.autograd.Function):
 
 
 def _by_slope(
-    operator: "TiledOperator", entries: RadialEntries, u: Tensor, v: Tensor, wanted: list[bool]
+    operator: EntryOperator, entries: RadialEntries, u: Tensor, v: Tensor, wanted: list[bool]
 ) -> list[Tensor | None]:
     """The gradient of u.T K v in a_i is 2 sum_j K'_ij (u_i . v_j) (a_i - b_j): one more product, with K' the slope."""
     slope = type(operator)(dataclasses.replace(entries, profile=entries.profile.slope))
 
-    def gradient(slope: "TiledOperator", u: Tensor, v: Tensor) -> Tensor:
+    def gradient(slope: EntryOperator, u: Tensor, v: Tensor) -> Tensor:
         a, b = slope.entries.a, torch.nn.functional.pad(slope.entries.b, (0, 1), value=1.0)
         sums = slope.multiply((v[:, :, None] * b[:, None]).flatten(1)).view(len(a), v.shape[1], -1)
         sums = (sums * u[:, :, None]).sum(1)
@@ -66,7 +64,7 @@ def _by_slope(
 
 
 def _by_tiles(
-    operator: "TiledOperator", u: Tensor, v: Tensor, sources: list[Tensor], names: list[str], wanted: list[bool]
+    operator: EntryOperator, u: Tensor, v: Tensor, sources: list[Tensor], names: list[str], wanted: list[bool]
 ) -> list[Tensor | None]:
     totals = [torch.zeros_like(source) if needed else None for source, needed in zip(sources, wanted)]
     higher_order = torch.is_grad_enabled()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.blas import READ_COST, matmul
+from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from .base import EVERYTHING, Index, KernelOperator
 
@@ -59,10 +60,10 @@ class _LinearTimeOperator(KernelOperator):
         return type(self)(self.z, self.x, self.dtype)
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
-        return self.apply(v) if team.rank == 0 else self.x.new_zeros(len(self.x), v.shape[1])
+        return self.apply(v) if team.process == 0 else self.x.new_zeros(len(self.x), v.shape[1])
 
     def cost(self, outputs: int) -> float:
-        return sum(self.shape) * self.x.shape[1] * (2 * READ_COST + 4 * outputs)
+        return sum(self.shape) * self.x.shape[1] * _product_cost(torch.float64, self.device, outputs)
 
 
 class InnerProductOperator(_LinearTimeOperator):
@@ -125,4 +126,9 @@ class StoredOperator(KernelOperator):
 
 def stored_cost(operator: KernelOperator, outputs: int) -> float:
     """What a product would cost if the operator's matrix were in memory."""
-    return operator.shape.numel() * operator.dtype.itemsize / 4 * (READ_COST + 2 * outputs)
+    return operator.shape.numel() * _product_cost(operator.dtype, operator.device, outputs)
+
+
+def _product_cost(dtype: torch.dtype, device: torch.device, outputs: int) -> float:
+    """Of reading a number from memory, and of a multiplication and an addition with it for each output."""
+    return READ_COST * dtype.itemsize / 4 + 2 * outputs * slowdown(dtype, device)

@@ -2,33 +2,25 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..runtime.memory import free_bytes
+from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
-from .base import EVERYTHING, Index, KernelOperator
-from .entries import Entries
+from .base import EVERYTHING, EntryOperator, Index
 from .gradients import differentiable_product
 
 _CPU_TILE_SIDE = 512  # stays in the cache
 _DEVICE_TILE_SIDE = 8192  # hides the time of launching kernels
-_SHARED_TILE_SIDE = 4096  # ranks must cut alike, whatever memory each has
+_SHARED_TILE_SIDE = 4096  # processes must cut alike, whatever memory each has
 _BYTES_PER_ENTRY = 256  # a tile's temporaries and gradients, with room to spare
+_OUTPUT_COST = 3  # for each entry: a multiplication and an addition, at the lower rate of a thin matrix product
 
 
-class TiledOperator(KernelOperator):
+class TiledOperator(EntryOperator):
     backend = "tiled"
-
-    def __init__(self, entries: Entries) -> None:
-        super().__init__(entries.a, entries.b, entries.dtype)
-        self.entries = entries
-
-    @cached_property
-    def T(self) -> Self:  # type: ignore[override]
-        return type(self)(self.entries.transposed())
 
     def apply(self, v: Tensor) -> Tensor:
         return differentiable_product(self, v)
@@ -36,7 +28,7 @@ class TiledOperator(KernelOperator):
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
         product = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
         v = v.to(self.entries.working_dtype)
-        for rows, columns in list(self.tiles(team, self.symmetric))[team.rank :: team.size]:
+        for rows, columns in list(self.tiles(team, self.symmetric))[team.process :: team.size]:
             tile = self.entries.tile(rows, columns)
             product[rows] += tile @ v[columns]
             if self.symmetric and rows != columns:
@@ -51,8 +43,13 @@ class TiledOperator(KernelOperator):
         return block
 
     def cost(self, outputs: int) -> float:
-        entries = self.shape.numel() * self.entries.working_dtype.itemsize / 4
-        return entries * (self.entries.tile_cost / (1 + self.symmetric) + 3 * outputs)
+        entry = self.entries.tile_cost / (1 + self.symmetric) + _OUTPUT_COST * outputs
+        return self.shape.numel() * entry * self.slowdown
+
+    @property
+    def slowdown(self) -> float:
+        """How many times as long the arithmetic takes as it would in float32."""
+        return slowdown(self.entries.working_dtype, self.device)
 
     def tiles(self, team: Team = ALONE, upper_only: bool = False) -> Iterator[tuple[slice, slice]]:
         return _tiles(self.shape[0], self.shape[1], self._side(team), upper_only)

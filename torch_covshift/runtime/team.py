@@ -29,8 +29,11 @@ class Team:
             raise TypeError(f"group must be a torch.distributed process group that holds this rank, not {self.group!r}")
 
     @property
-    def rank(self) -> int:
+    def process(self) -> int:
+        """This process's number in the group, which torch.distributed calls its rank."""
         return 0 if self.group is None else dist.get_rank(self.group)
+
+    rank = process
 
     @property
     def size(self) -> int:
@@ -38,7 +41,7 @@ class Team:
 
     def share(self, length: int) -> slice:
         """This rank's even part of ``range(length)``."""
-        return split(length, self.size)[self.rank]
+        return split(length, self.size)[self.process]
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.group is not None:
@@ -59,7 +62,7 @@ class Team:
     def gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order, whatever their numbers."""
         lengths = self.collect(len(rows))
-        return self.join(rows, sum(lengths), sum(lengths[: self.rank]))
+        return self.join(rows, sum(lengths), sum(lengths[: self.process]))
 
     def collect(self, value: Value) -> list[Value]:
         """Every rank's small Python value."""
@@ -80,7 +83,7 @@ class Team:
         try:
             yield
         except Exception as error:
-            self.collect(f"rank {self.rank}: {error}")
+            self.collect(f"rank {self.process}: {error}")
             raise
         if faults := [fault for fault in self.collect("") if fault]:
             raise ValueError("; ".join(faults))
@@ -102,7 +105,9 @@ class Team:
             yield
         except RuntimeError as error:
             self._leave()  # others may be waiting for this rank, and not for the lost one
-            raise RuntimeError(f"rank {self.rank} lost contact with its group, which is now closed: {error}") from error
+            raise RuntimeError(
+                f"rank {self.process} lost contact with its group, which is now closed: {error}"
+            ) from error
 
     def _leave(self) -> None:
         """Close this rank's connections, so that the others' collectives fail."""
@@ -110,7 +115,7 @@ class Team:
             return
         if "gloo" in dist.get_backend_config(self.group):
             # Gloo ignores abort, but closes every connection when a wait times out.
-            for peer in set(range(self.size)) - {self.rank}:
+            for peer in set(range(self.size)) - {self.process}:
                 with suppress(RuntimeError):
                     self.group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         self.group.abort()

@@ -4,49 +4,20 @@ torch's threads spin for milliseconds after each of its operations, and take cor
 Numba's, a BLAS's or Python's. So the work runs on torch's own threads.
 """
 
-import ctypes
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
+
+from .process import has_torch_threads, on_torch_threads
+from .process import serial_blas as serial_blas
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _FLOPS_PER_THREAD = 2e7  # less than this takes no longer than waking a thread
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_TORCH = ctypes.CDLL(torch._C.__file__)
-_OPENMP_PARALLEL = getattr(_TORCH, "GOMP_parallel", None)  # absent on Windows
-
-if _OPENMP_PARALLEL and hasattr(_TORCH, "omp_pause_resource_all"):
-    # A forked child would wait for ever on OpenMP's idle threads, which it does not inherit. They restart on demand.
-    os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(1))
-
-
-@cache
-def _blas_lock(process: int) -> threading.RLock:
-    return threading.RLock()
-
-
-@cache
-def _blas_libraries() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  # its BLAS must be loaded to be found
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """Keep NumPy's and SciPy's BLAS on the calling thread."""
-    with _blas_lock(os.getpid()), _blas_libraries().limit(limits=1):
-        yield
 
 
 def thread_count(flops: float) -> int:
@@ -63,19 +34,21 @@ def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[R
     work = np.errstate(all="ignore")(work)
     if len(tasks) == 1:
         return [work(tasks[0])]
-    if _OPENMP_PARALLEL is None:
+    if not has_torch_threads():
         with ThreadPoolExecutor(len(tasks)) as pool:
             return list(pool.map(work, tasks))
-    pending, results, errors = iter(range(len(tasks))), list[Any]([None] * len(tasks)), []
+    pending = iter(range(len(tasks)))
+    results: list[Any] = [None] * len(tasks)
+    errors = []
 
-    def take_tasks(_: object) -> None:
+    def take_tasks() -> None:
         try:
             for index in pending:
                 results[index] = work(tasks[index])
         except BaseException as error:  # ctypes would print it and go on, an interrupt included
             errors.append(error)
 
-    _OPENMP_PARALLEL(_CALLBACK(take_tasks), None, torch.get_num_threads(), 0)
+    on_torch_threads(take_tasks)
     if errors:
         raise errors[0]
     return results

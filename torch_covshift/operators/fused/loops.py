@@ -16,11 +16,12 @@ from numba.extending import overload, register_jitable
 from numpy.polynomial import Chebyshev, Polynomial
 
 from ...runtime.compiled import compiled
+from ...runtime.process import WITHOUT_REFERENCE_COUNTS
 from .simd import add_to_exponent, load, multiply_add, sqrt, store, total, where_less, zeros
 
 ROWS = 4
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}  # no checks and no reference counts
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", **WITHOUT_REFERENCE_COUNTS}  # no checks of division by zero
 
 
 class Variant(NamedTuple):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...kernels.pairs import LARGEST_EXPONENT
 from ...runtime.memory import free_bytes
+from ...runtime.process import serial_blas
 from ...runtime.team import ALONE, Team
-from ...runtime.threads import in_parallel, serial_blas, split, thread_count
+from ...runtime.threads import in_parallel, split, thread_count
 from ..base import EVERYTHING, Index
 from ..entries import Entries, RadialEntries
 from ..tiled import TiledOperator
@@ -22,6 +23,12 @@ _PANEL_BYTES = 2**18  # of right-hand rows that a panel reads, to stay in the se
 _FEWEST_INNER_FEATURES = 48  # from here, inner products save enough over subtraction to be worth their rounding
 _MOST_LOOP_OUTPUTS = 24  # with more, BLAS multiplies a filled tile faster than the loop does
 _VECTOR_BYTES = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64  # ROWS of these fit in registers
+
+# Times for one float32 entry, in flops of a large matrix product.
+_PROFILE_COST = 18  # the exponential and its polynomial
+_FEATURE_COST = 2.3  # a subtraction and a fused multiply-add
+_OUTPUT_COST = 3  # a fused multiply-add with its loads
+_WRITE_COST = 50  # writing it to fresh memory
 
 
 class FusedOperator(TiledOperator):
@@ -44,7 +51,7 @@ class FusedOperator(TiledOperator):
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
         threads = thread_count(self.cost(v.shape[1]) / team.size)
-        tiles = self._tiles[team.rank :: team.size]
+        tiles = self._tiles[team.process :: team.size]
         # Threads that own whole rows of tiles share one result; otherwise each needs its own.
         private = self.symmetric or team.size > 1 or self.shape[0] < 8 * threads * _TILE
         group = 1 if private else -(-self.shape[1] // _TILE)
@@ -88,17 +95,17 @@ class FusedOperator(TiledOperator):
         right = self._right if isinstance(columns, slice) and len(b) == len(self._b) else self._packed(b)
         width = len(right) * self._lanes
         block = torch.empty(len(left), width, dtype=self.entries.working_dtype, device=self.device)
-        out, threads = block.numpy(), thread_count(len(a) * len(b) * (self._entry_cost + 50))
+        out, threads = block.numpy(), thread_count(len(a) * len(b) * (self._entry_cost + _WRITE_COST))
         shares = _whole_steps(len(left), ROWS, threads)
         in_parallel(lambda part: self._fill(left, right, part, slice(0, width), out[part]), shares)
         return block[: len(a), : len(b)].to(self.dtype)
 
     def cost(self, outputs: int) -> float:
-        return self.shape.numel() * (self._entry_cost / (1 + self.symmetric) + 0.75 * self._dtype.itemsize * outputs)
+        return self.shape.numel() * (self._entry_cost / (1 + self.symmetric) + _OUTPUT_COST * self.slowdown * outputs)
 
     @property
     def _entry_cost(self) -> float:
-        return (18 + 2.3 * self._a.shape[1]) * self._dtype.itemsize / 4
+        return (_PROFILE_COST + _FEATURE_COST * self._a.shape[1]) * self.slowdown
 
     @cached_property
     def _left(self) -> np.ndarray:

@@ -10,7 +10,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 _LANE = ir.IntType(32)
@@ -50,7 +49,8 @@ def _call(builder: Any, name: str, *values: Any, returns: Any = None, flags: tup
     vector = values[-1].type
     signature = ir.FunctionType(returns or vector, [value.type for value in values])
     full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), values, fastmath=flags)
+    function = builder.module.globals.get(full_name) or ir.Function(builder.module, signature, full_name)
+    return builder.call(function, values, fastmath=flags)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Vector) -> Any:

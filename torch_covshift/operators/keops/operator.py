@@ -18,6 +18,10 @@ from .toolchain import finds_cuda, missing_part, sum_over_columns
 
 _OUTPUT_COUNTS = (1, 4, 16, 32)  # each is compiled apart, so others are padded; more would not fit in registers
 _BLOCK = 192  # the threads that KeOps starts together, and the columns that they load at once
+# Flops for one entry, from the instructions of the compiled code, at two flops an instruction.
+_FORMULA_COST = 40
+_FEATURE_COST = 5
+_OUTPUT_COST = 2.5
 _CPU_SLOWDOWN = 10  # KeOps does not vectorise on the CPU
 _TOOLKIT_REMEDY = "install the CUDA toolkit, set CUDA_PATH to it, and put its lib64 on LD_LIBRARY_PATH"
 
@@ -76,6 +80,6 @@ class KeopsOperator(TiledOperator):
         return many and super().cost(outputs) < self._lazy_cost(outputs)
 
     def _lazy_cost(self, outputs: int) -> float:
-        entry = math.ceil(outputs / _OUTPUT_COUNTS[-1]) * (40 + 5 * self.entries.a.shape[1]) + 2.5 * outputs
-        slowdown = _CPU_SLOWDOWN if self.device.type == "cpu" else self.entries.working_dtype.itemsize / 4
-        return self.shape.numel() * entry * slowdown
+        launches = math.ceil(outputs / _OUTPUT_COUNTS[-1])
+        entry = launches * (_FORMULA_COST + _FEATURE_COST * self.entries.a.shape[1]) + _OUTPUT_COST * outputs
+        return self.shape.numel() * entry * (_CPU_SLOWDOWN if self.device.type == "cpu" else self.slowdown)

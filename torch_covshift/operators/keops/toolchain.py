@@ -1,16 +1,12 @@
 """Loads pykeops and runs its reductions, quietly and safely beside other threads and processes."""
 
-import atexit
-import io
 import os
 import shutil
 import sysconfig
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,20 +15,16 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from ...runtime.process import captured_output, exit_handlers_locked, keops_folder
+
 _compiled: set[tuple[Any, ...]] = set()
 
 
 @cache
 def lazy_tensor() -> Any:
     """The class ``pykeops.torch.LazyTensor``."""
-    # KeOps rewrites its index files at exit. Exit handlers run last to first, so these two enclose that in the lock.
-    lock = _file_lock()
-    atexit.register(lock.release)
-    try:
-        with _building():
-            from pykeops.torch import LazyTensor
-    finally:
-        atexit.register(lock.acquire)
+    with exit_handlers_locked(_file_lock()), _building():  # KeOps rewrites its index files at exit
+        from pykeops.torch import LazyTensor
     return LazyTensor
 
 
@@ -77,7 +69,7 @@ def missing_part(device: torch.device) -> str | None:
 @contextmanager
 def _building() -> Iterator[None]:
     """KeOps has no lock on its cache, and prints the compiler's errors instead of raising them."""
-    with _file_lock(), redirect_stdout(io.StringIO()) as log:
+    with _file_lock(), captured_output() as log:
         try:
             yield
         except Exception as error:  # a failed build surfaces as whatever trips over its missing output
@@ -92,18 +84,4 @@ def _thread_lock(process: int) -> threading.Lock:
 
 
 def _file_lock() -> FileLock:
-    return FileLock(_cache_folder() / "torch_covshift.lock")
-
-
-@cache
-def _cache_folder() -> Path:
-    """The folder of KeOps, or one for this process alone if that cannot be written to."""
-    folder = Path(os.environ.get("KEOPS_CACHE_FOLDER") or os.path.expanduser(f"~/.cache/keops{version('keopscore')}"))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        folder = Path(tempfile.mkdtemp(prefix="keops"))
-        os.environ["KEOPS_CACHE_FOLDER"] = str(folder)
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return FileLock(keops_folder() / "torch_covshift.lock")
