@@ -4,6 +4,8 @@ It runs the library's branches for CUDA, refuses mixed devices and NumPy views, 
 for the card. It says nothing about speed, or about what CUDA's own routines support.
 """
 
+import weakref
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -17,21 +19,53 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
 _WAITS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose", "nonzero", "unique"}
 _WAITS |= {"tensor", "new_tensor", "linalg_cholesky", "linalg_eigh", "linalg_solve", "masked_select", "bincount"}
+_ENTRY_FUNCTIONS = {"exp", "exp_", "cos", "cos_"}
+
+
+def _properties(major, minor, processors, threads, gibibytes):
+    return SimpleNamespace(
+        major=major,
+        minor=minor,
+        multi_processor_count=processors,
+        max_threads_per_multi_processor=threads,
+        total_memory=gibibytes * 2**30,
+    )
+
+
+DATA_CENTRE = _properties(9, 0, 132, 2048, 8)  # an H100, with no more memory than the host that stands in for it
+CONSUMER = _properties(8, 9, 128, 1536, 24)  # an RTX 4090
 
 
 def _on_card(value):
     return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_card", False)
 
 
-def _placed(result, on_card):
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            leaf.untyped_storage().on_card = on_card
-    return result
-
-
 class _Card(TorchFunctionMode):
-    waits = largest = 0
+    waits = largest = allocated = peak = moved = 0
+
+    def __init__(self, capacity):
+        super().__init__()
+        self.capacity = capacity
+        self.entries = Counter()
+
+    def _placed(self, result, on_card):
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                if on_card and not _on_card(leaf):
+                    self._allocate(leaf.untyped_storage())
+                leaf.untyped_storage().on_card = on_card
+        return result
+
+    def _allocate(self, storage):
+        size = storage.nbytes()
+        if self.allocated + size > self.capacity:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes")
+        self.allocated += size
+        self.largest, self.peak = max(self.largest, size), max(self.peak, self.allocated)
+        weakref.finalize(storage, self._free, size)
+
+    def _free(self, size):
+        self.allocated -= size
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
@@ -44,7 +78,7 @@ class _Card(TorchFunctionMode):
         if name == "as_tensor" and isinstance(args[0], Tensor):
             return self._move(*args, **kwargs)
         if name == "__deepcopy__":  # its memo holds unrelated tensors
-            return _placed(function(*args), _on_card(args[0]))
+            return self._placed(function(*args), _on_card(args[0]))
         if name == "_parse_to":
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and on_card:
@@ -66,9 +100,9 @@ class _Card(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name == "as_tensor" and on_card:
             result = result.clone()
-        if on_card and isinstance(result, Tensor):
-            self.largest = max(self.largest, result.untyped_storage().nbytes())
-        return _placed(result, True) if on_card else result
+        if on_card and name in _ENTRY_FUNCTIONS and result.ndim >= 2:
+            self.entries[result.dtype] += result.numel()
+        return self._placed(result, True) if on_card else result
 
     def _move(self, tensor, *args, copy=False, memory_format=torch.preserve_format, **kwargs):
         options = [*args, *kwargs.values()]
@@ -82,20 +116,26 @@ class _Card(TorchFunctionMode):
                 on_card = torch.device(option).type == "cuda"
         crosses = on_card != _on_card(tensor)
         self.waits += crosses
-        return _placed(tensor.to(dtype, copy=copy or crosses, memory_format=memory_format), on_card)
+        self.moved += crosses * tensor.numel() * tensor.element_size()
+        return self._placed(tensor.to(dtype, copy=copy or crosses, memory_format=memory_format), on_card)
 
 
 @contextmanager
-def simulated_cuda(free_bytes=2**33):
-    """Lets tensors move to `CUDA`. The value counts ``waits``, and the bytes of the ``largest`` tensor."""
+def simulated_cuda(free_bytes=None, card=DATA_CENTRE):
+    """Lets tensors move to `CUDA`, a ``card`` that has ``free_bytes`` of memory if that is given.
+
+    The value counts ``waits`` for the card, the bytes of the ``largest`` tensor, the ``peak`` of the bytes in use, the
+    bytes ``moved`` between host and card, and the kernel ``entries`` computed there by dtype: exponentials and cosines.
+    An allocation past the card's memory raises ``torch.OutOfMemoryError``.
+    """
+    mode = _Card(free_bytes or card.total_memory)
     queries = {
-        "mem_get_info": lambda device: (free_bytes, free_bytes),
+        "mem_get_info": lambda device: (mode.capacity - mode.allocated, mode.capacity),
         "get_per_process_memory_fraction": lambda device: 1.0,
-        "memory_reserved": lambda device: 0,
-        "memory_allocated": lambda device: 0,
-        "get_device_properties": lambda device: SimpleNamespace(
-            multi_processor_count=132, max_threads_per_multi_processor=2048
-        ),
+        "memory_reserved": lambda device: mode.allocated,
+        "memory_allocated": lambda device: mode.allocated,
+        "get_device_properties": lambda device: card,
+        "get_device_capability": lambda device: (card.major, card.minor),
     }
-    with mock.patch.multiple(torch.cuda, **queries), _Card() as card:
-        yield card
+    with mock.patch.multiple(torch.cuda, **queries), mode:
+        yield mode

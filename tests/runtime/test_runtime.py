@@ -13,7 +13,7 @@ from torch_covshift.runtime import progress, threads
 @pytest.fixture(params=["openmp", "python"])
 def two_threads(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(threads, "_OPENMP_PARALLEL", None)
+        monkeypatch.setattr(threads, "has_torch_threads", lambda: False)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, one_of
-from ..kernels import Warped
-from ..kernels.base import is_plain
 from ..kernels.pairs import Pairs, diagonal
+from ..kernels.tree import Mapper, leaves, shared_transforms
 from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
 from ..rows import Rows, by_weight, evenly
@@ -54,8 +53,7 @@ def choose_centers(
 
 def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:
     """The order of the rows, but with those that the kernel can hardly tell from an earlier one at the end."""
-    if is_plain(kernel, Warped):
-        return _copies_last(kernel.kernel, Pairs(x, x).mapped(kernel.transform).x)
+    x = Mapper(Pairs(x, x)).through(shared_transforms(leaves(kernel))).x
     # Cells, not equality, and edges off round numbers, so that a tiny move of one copy leaves the centres as they are.
     cell = (x.double().std(0, correction=0).clamp_min(1e-300).log2().floor() - 10).exp2()
     _, first = np.unique((x / cell + math.pi).floor().cpu().numpy(), axis=0, return_index=True)

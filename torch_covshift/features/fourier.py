@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import positive_integer
-from ..kernels import RationalQuadratic, Scaled, Sum
-from ..kernels.base import is_plain
+from ..kernels import RationalQuadratic
+from ..kernels.base import is_plain, terms
 from ..kernels.bases import Waves
 from ..kernels.stationary import Radial, Stationary
 from ..rows import Rows
@@ -49,26 +49,28 @@ class RandomFourier(FeatureMap):
 
 def stationary_terms(kernel: nn.Module) -> list[tuple[Tensor | float, Stationary]]:
     """The kernel as a sum of scaled stationary kernels."""
-    if is_plain(kernel, Sum):
-        return [term for part in kernel.kernels for term in stationary_terms(part)]
-    if is_plain(kernel, Scaled):
-        return [(kernel.scale * scale, term) for scale, term in stationary_terms(kernel.kernel)]
-    if is_plain(kernel, Radial) or is_plain(kernel, RationalQuadratic):
-        return [(1.0, kernel)]
-    raise ValueError(
-        f"the kernel {type(kernel).__name__} has no random features (RBF, Matern and RationalQuadratic do): "
-        "use Nystrom, which takes any kernel"
-    )
+    found: list[tuple[Tensor | float, Stationary]] = []
+    for term in terms(kernel):
+        if term.transforms or not (is_plain(term.leaf, Radial) or is_plain(term.leaf, RationalQuadratic)):
+            name = "Warped" if term.transforms else type(term.leaf).__name__
+            raise ValueError(
+                f"the kernel {name} has no random features (RBF, Matern and RationalQuadratic do): "
+                "use Nystrom, which takes any kernel"
+            )
+        found.append((term.scale, term.leaf))
+    return found
 
 
 def draw_fourier(kernel: nn.Module, origin: Tensor, count: int, orthogonal: bool, seed: int) -> Basis:
     """``count`` waves around ``origin`` (d,), differentiable in the kernel's scales and lengthscales."""
-    terms, random, width = stationary_terms(kernel), random_stream(seed, "frequencies"), len(origin)
+    parts = stationary_terms(kernel)
+    random = random_stream(seed, "frequencies")
+    width = len(origin)
     require_memory(40 * count * width, origin.device, f"{count:,} random features", "use fewer")
-    if count < len(terms):
-        raise ValueError(f"num_features must be at least {len(terms)}, one for each term of the kernel")
+    if count < len(parts):
+        raise ValueError(f"num_features must be at least {len(parts)}, one for each term of the kernel")
     waves, amplitudes = [], []
-    for (scale, term), part in zip(terms, split(count, len(terms))):
+    for (scale, term), part in zip(parts, split(count, len(parts))):
         size = part.stop - part.start
         pairs = (size + 1) // 2
         draws = _normal_rows(pairs, width, orthogonal, random), term.spectral_scales(pairs, random)[:, None]

@@ -1,34 +1,37 @@
 """The exact, finite features of linear and polynomial kernels."""
 
-import functools
 import itertools
 import math
 from collections import Counter
+from typing import Any
 
 import torch
 from numpy.polynomial import Polynomial as Series
 from torch import Tensor, nn
 
-from ..kernels import Linear, Polynomial, Product, Scaled, Sum, Warped
-from ..kernels.base import is_plain
+from ..kernels import Linear, Polynomial, Product
+from ..kernels.base import is_plain, terms
 from ..kernels.bases import Monomials
 from ..kernels.pairs import call_like_input
+from ..kernels.tree import leaves, shared_transforms
 from .base import Basis
 
 
 def _power_series(kernel: nn.Module) -> Series | None:
-    """The kernel as a polynomial in x . z, if it is one."""
-    if is_plain(kernel, Linear):
-        return Series([0, 1])
-    if is_plain(kernel, Polynomial):
-        return math.prod([Series([float(kernel.offset), 1])] * kernel.degree, start=Series([1]))
-    if is_plain(kernel, Scaled) or is_plain(kernel, Sum) or is_plain(kernel, Product):
-        parts = [_power_series(part) for part in kernel.parts()]
-        if any(part is None for part in parts):
+    """The kernel as a polynomial in the inner product of the rows that its leaves read, if it is one."""
+    total = Series([0])
+    for term in terms(kernel):
+        factors: list[Any] = [None]
+        if is_plain(term.leaf, Linear):
+            factors = [Series([0, 1])]
+        elif is_plain(term.leaf, Polynomial):
+            factors = [Series([float(term.leaf.offset), 1])] * term.leaf.degree
+        elif is_plain(term.leaf, Product):
+            factors = [_power_series(factor) for factor in term.leaf.kernels]
+        if any(factor is None for factor in factors):
             return None
-        series = functools.reduce(Series.__add__ if isinstance(kernel, Sum) else Series.__mul__, parts)  # type: ignore[arg-type]
-        return series * float(kernel.scale) if isinstance(kernel, Scaled) else series  # type: ignore[operator, return-value]
-    return None
+        total += math.prod(factors, start=Series([float(term.scale)]))
+    return total
 
 
 def polynomial_basis(kernel: nn.Module, example: Tensor, most_features: int) -> Basis | None:
@@ -36,9 +39,8 @@ def polynomial_basis(kernel: nn.Module, example: Tensor, most_features: int) -> 
 
     ``example`` is a row (1, d) of the data.
     """
-    kernel, transform = _unwarped(kernel)
-    series = _power_series(kernel)
-    if series is None:
+    series, transform = _power_series(kernel), _common_transform(kernel)
+    if series is None or transform is None:
         return None
     width, degrees = call_like_input(transform, example).shape[1], series.coef.nonzero()[0].tolist()
     if sum(math.comb(width + degree - 1, degree) for degree in degrees) > most_features:
@@ -53,9 +55,12 @@ def polynomial_basis(kernel: nn.Module, example: Tensor, most_features: int) -> 
     return Basis(Monomials(transform), torch.tensor(numbers, dtype=torch.float32, device=example.device), mixing)
 
 
-def _unwarped(kernel: nn.Module) -> tuple[nn.Module, nn.Module]:
-    """The kernel inside any outer warp, and that warp."""
-    if is_plain(kernel, Scaled):
-        inner, transform = _unwarped(kernel.kernel)
-        return Scaled(inner, kernel.scale), transform
-    return (kernel.kernel, kernel.transform) if is_plain(kernel, Warped) else (kernel, nn.Identity())
+def _common_transform(kernel: nn.Module) -> nn.Module | None:
+    """The one map through which every leaf reads the rows, if there is one."""
+    found = leaves(kernel)
+    shared: Any = shared_transforms(found)
+    if any(len(leaf.transforms) > len(shared) for leaf in found):
+        return None
+    if len(shared) <= 1:
+        return shared[0] if shared else nn.Identity()
+    return nn.Sequential(*shared) if all(isinstance(transform, nn.Module) for transform in shared) else None

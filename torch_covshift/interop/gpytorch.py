@@ -12,6 +12,7 @@ from torch.func import functional_call
 from ..inputs import Data, as_features, column_names, one_of
 from ..kernels.base import as_kernel
 from ..kernels.pairs import Pairs, diagonal
+from ..kernels.positive import learnable_tensors
 from ..operators import BACKENDS, build_operator
 from ..runtime.precision import full_precision
 from ..state import saved_as
@@ -25,9 +26,8 @@ def linear_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "
     kernel, rows = as_kernel(kernel), as_features(x)
     others = rows if z is None or z is x else as_features(z, "z", columns=column_names(x), width=rows.shape[1])
     dtype = torch.promote_types(rows.dtype, others.dtype)
-    return KernelMatrix(
-        rows.to(dtype), others.to(dtype), *kernel.parameters(), kernel=kernel, backend=backend, same=others is rows
-    )
+    tensors = rows.to(dtype), others.to(dtype), *learnable_tensors(kernel).values()
+    return KernelMatrix(*tensors, kernel=kernel, backend=backend, same=others is rows)
 
 
 @saved_as("MatrixFreeKernel")
@@ -92,7 +92,7 @@ class KernelMatrix(LinearOperator):
     @full_precision()
     def _with_parameters(self, job: Callable[[], Tensor]) -> Tensor:
         runner = _Runner(self.kernel)
-        return functional_call(runner, dict(zip(dict(runner.named_parameters()), self.parameters)), (job,))
+        return functional_call(runner, dict(zip(learnable_tensors(runner), self.parameters)), (job,))
 
 
 class _Runner(nn.Module):

@@ -1,5 +1,6 @@
 """Kernels as modules. ``kernel(x, z)`` is the dense block; ``+`` and ``*`` combine kernels and scale them."""
 
+from . import foreign as foreign
 from .base import Kernel, Product, Scaled, Sum, Warped
 from .dot_product import Linear, Polynomial
 from .mercer import Mercer

@@ -2,39 +2,28 @@
 
 import copy
 import functools
+import math
 import operator
-import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, as_operand, column_names
 from ..runtime.precision import full_precision
 from ..state import saved_as
-from .pairs import Block, Pairs, diagonal
+from .pairs import Block, Pairs, Transform, diagonal
+from .positive import PositiveArguments
+from .positive import log_parameter as log_parameter
 
 Kind = TypeVar("Kind", bound="Kernel")
 
-
-def log_parameter(value: Any, name: str, most_dimensions: int = 0) -> nn.Parameter:
-    """A positive quantity, learned through its logarithm, and in float64 so that it keeps the value given."""
-    device = value.device if isinstance(value, Tensor) else "cpu"
-    try:
-        tensor = torch.as_tensor(value if isinstance(value, Tensor) else np.array(value), device=device)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a number, not {value!r}") from error
-    tensor = tensor.detach().double()
-    if tensor.ndim > most_dimensions or tensor.numel() == 0:
-        allowed = "one number, or one per feature" if most_dimensions else "one number"
-        raise ValueError(f"{name} must be {allowed}, not shape {tuple(tensor.shape)}")
-    if not ((tensor > 0) & tensor.isfinite()).all():
-        raise ValueError(f"{name} must be positive and finite, not {value}")
-    return nn.Parameter(tensor.log())
+ADAPTERS: list[Callable[[Any], Any]] = []  # each turns another library's kernel into ours, and returns all else as is
 
 
-class Kernel(nn.Module):
+class Kernel(PositiveArguments):
     """A positive semi-definite kernel. Subclass it with ``formula``, for every backend, or ``forward``, for tiles."""
 
     def formula(self, pairs: Pairs) -> Block:
@@ -67,6 +56,10 @@ class Kernel(nn.Module):
         """The kernels that this one applies to the same rows."""
         return []
 
+    def terms(self) -> list["Term"]:
+        """The kernel as a sum of scaled and warped leaves. See `terms`."""
+        return terms(self)
+
     @property
     def has_formula(self) -> bool:
         return type(self).forward is Kernel.forward
@@ -92,7 +85,7 @@ class Scaled(Kernel):
     def __init__(self, kernel: nn.Module, scale: float | Tensor = 1.0) -> None:
         super().__init__()
         self.kernel = as_kernel(kernel)
-        self.log_scale = log_parameter(scale, "scale")
+        self.add_positive("scale", scale)
 
     @property
     def scale(self) -> Tensor:
@@ -146,23 +139,50 @@ class Warped(Kernel):
         return pairs.mapped(self.transform).evaluate(self.kernel)
 
 
+@dataclass(frozen=True)
+class Term:
+    """scale * leaf(g(x), g(z)), where g applies the ``transforms`` in order."""
+
+    leaf: nn.Module
+    scalings: tuple[Scaled, ...] = ()
+    transforms: tuple[Transform, ...] = ()
+
+    @property
+    def scale(self) -> Tensor | float:
+        """The product of the scales, with their gradients, or 1.0 if there are none."""
+        return math.prod((scaling.scale for scaling in self.scalings), start=1.0)
+
+
+def terms(kernel: nn.Module) -> list[Term]:
+    """The terms whose sum is ``kernel``, which may be any module. This is the one walk over a kernel's tree.
+
+    It opens `Sum`, `Scaled` and `Warped`. All else is a leaf: a `Product`, whose factors have terms of their own, a
+    user's module, and a subclass that computes other values than its base.
+    """
+    if is_plain(kernel, Sum):
+        return [term for part in kernel.kernels for term in terms(part)]
+    if is_plain(kernel, Scaled):
+        return [replace(term, scalings=(kernel, *term.scalings)) for term in terms(kernel.kernel)]
+    if is_plain(kernel, Warped):
+        return [replace(term, transforms=(kernel.transform, *term.transforms)) for term in terms(kernel.kernel)]
+    return [Term(kernel)]
+
+
 def as_kernel(kernel: Any) -> nn.Module:
     """Any module with ``forward(x, z)`` is a kernel, and so are GPyTorch's."""
-    if "gpytorch" in sys.modules and isinstance(kernel, sys.modules["gpytorch"].kernels.Kernel):
-        from .borrowed import borrow
-
-        return borrow(kernel)
+    for adapt in ADAPTERS:
+        kernel = adapt(kernel)
     if not isinstance(kernel, nn.Module):
         raise TypeError(f"kernel must be a torch.nn.Module, such as kernels.RBF(), not {kernel!r}")
     return kernel
 
 
 def own_copy(kernel: nn.Module) -> nn.Module:
-    """A copy to re-parametrise and learn, in which GPyTorch's kernels have become ours as far as they can."""
+    """A copy to learn, which keeps as logarithms what the original reads from the caller's tensors or GPyTorch's."""
     kernel = copy.deepcopy(kernel)
     for part in list(kernel.modules()):
-        if hasattr(part, "take_over"):
-            part.take_over()  # type: ignore[operator]
+        if isinstance(part, PositiveArguments):
+            part.take_over()
     return kernel
 
 

@@ -1,4 +1,4 @@
-"""GPyTorch's kernels as this package's. Only `as_kernel` imports this, and only once the user has imported GPyTorch.
+"""GPyTorch's kernels as this package's. Only `foreign` imports this, and only once the user has imported GPyTorch.
 
 A kernel that we recognise becomes our own class of the same formula, reading GPyTorch's parameters in place.
 """

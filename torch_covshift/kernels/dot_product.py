@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..inputs import positive_integer
 from ..state import saved_as
-from .base import Kernel, log_parameter
+from .base import Kernel
 from .pairs import Block, Pairs
 
 
@@ -23,10 +23,15 @@ class Linear(Kernel):
 class Polynomial(Kernel):
     """(offset + x . z)^degree. A positive offset is learnable; 0 stays 0."""
 
-    def __init__(self, degree: int = 2, offset: float = 1.0) -> None:
+    log_offset: Tensor | None
+
+    def __init__(self, degree: int = 2, offset: float | Tensor = 1.0) -> None:
         super().__init__()
         self.degree = positive_integer(degree, "degree")
-        self.log_offset = None if offset == 0 else log_parameter(offset, "offset")
+        if offset == 0 and not getattr(offset, "requires_grad", False):
+            self.log_offset = None
+        else:
+            self.add_positive("offset", offset)
 
     @property
     def offset(self) -> Tensor:

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from ..inputs import Data
 from ..state import saved_as
-from .base import Warped, log_parameter
+from .base import Warped
 from .dot_product import Linear
+from .positive import PositiveArguments
 
 
 @saved_as("Mercer")
@@ -25,16 +26,17 @@ class Mercer(Warped):
 
     @property
     def eigenvalues(self) -> Tensor:
-        return self.transform.get_parameter("log_eigenvalues").exp()
+        return self.transform.log_eigenvalues.exp()  # type: ignore[operator]
 
 
 @saved_as("ScaledFeatures")
-class ScaledFeatures(nn.Module):
+class ScaledFeatures(PositiveArguments):
     """sqrt(mu_j) phi_j(x)."""
 
     def __init__(self, eigenvalues: Data, features: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.log_eigenvalues, self.features = log_parameter(eigenvalues, "eigenvalues", most_dimensions=1), features
+        self.add_positive("eigenvalues", eigenvalues, most_dimensions=1)
+        self.features = features
 
     def forward(self, x: Tensor) -> Tensor:
         values, expected = self.features(x), (*x.shape[:-1], self.log_eigenvalues.numel())

@@ -12,6 +12,7 @@ from torch.func import functional_call
 from ..runtime.process import is_traced
 
 Block = Any  # a tensor, or a lazy tensor with the same arithmetic
+Transform = Callable[[Tensor], Tensor]  # a module or a function that maps each row alone
 
 _IN_USE: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 _DIRECT_WIDTH = 4  # above this many features, a float64 matrix product beats subtraction
@@ -19,21 +20,31 @@ LARGEST_PRODUCT_NORM = {torch.float32: 5.0, torch.float64: 1e3}  # of rows whose
 LARGEST_EXPONENT = {torch.float32: 60.0, torch.float64: 300.0}  # exp(-s) stops here, short of slow denormals
 
 
-def call_like_input(module: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Call a user's module with its parameters in the dtype and on the device of the inputs."""
+def call_like_input(module: Callable[..., Tensor], *inputs: Tensor, keep_statistics: bool = False) -> Tensor:
+    """Call a user's module with its parameters in the dtype and on the device of the inputs.
+
+    With ``keep_statistics``, what the call writes to cast buffers, as batch normalisation does, is copied back.
+    """
     if not isinstance(module, nn.Module):
         return module(*inputs)
     if torch.compiler.is_compiling():
-        return _call_with_casts(module, inputs)
+        return _call_with_casts(module, inputs, keep_statistics)
     with _IN_USE.setdefault(module, threading.RLock()):  # the casts stand in the module itself during the call
-        return _call_with_casts(module, inputs)
+        return _call_with_casts(module, inputs, keep_statistics)
 
 
-def _call_with_casts(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    tensors, like = [*module.named_parameters(), *module.named_buffers()], inputs[0]
-    cast = {name: value.to(like if value.is_floating_point() else like.device) for name, value in tensors}
-    changed = {name: cast[name] for name, value in tensors if cast[name] is not value}
-    return functional_call(module, changed, inputs) if changed else module(*inputs)
+def _call_with_casts(module: nn.Module, inputs: tuple[Tensor, ...], keep_statistics: bool) -> Tensor:
+    def cast(value: Tensor) -> Tensor:
+        return value.to(inputs[0] if value.is_floating_point() else inputs[0].device)
+
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    changed = {name: copy for name, value in tensors.items() if (copy := cast(value)) is not value}
+    result = functional_call(module, changed, inputs) if changed else module(*inputs)
+    if keep_statistics and module.training and not is_traced():
+        for name, buffer in module.named_buffers():
+            if name in changed and not torch.equal(changed[name], cast(buffer)):
+                buffer.detach().copy_(changed[name].detach())
+    return result
 
 
 def distance_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +83,7 @@ class Pairs:
         """The block of a kernel that has only ``forward``."""
         return call_like_input(kernel, self.x, self.z)
 
-    def mapped(self, transform: nn.Module) -> Self:
+    def mapped(self, transform: Transform) -> Self:
         def each_row(rows: Tensor) -> Tensor:
             return call_like_input(transform, rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..inputs import one_of
 from ..state import saved_as
-from .base import Kernel, log_parameter
+from .base import Kernel
 from .pairs import Block, Pairs
 
 Lengthscale = float | Sequence[float] | np.ndarray | Tensor
@@ -58,7 +58,7 @@ class Stationary(Kernel):
 
     def __init__(self, lengthscale: Lengthscale = 1.0) -> None:
         super().__init__()
-        self.log_lengthscale = log_parameter(lengthscale, "lengthscale", most_dimensions=1)
+        self.add_positive("lengthscale", lengthscale, most_dimensions=1)
 
     @property
     def lengthscale(self) -> Tensor:
@@ -74,9 +74,9 @@ class Stationary(Kernel):
         raise NotImplementedError
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        saved = state_dict.get(prefix + "log_lengthscale")
-        if isinstance(saved, Tensor) and saved.shape != self.log_lengthscale.shape:
-            self.log_lengthscale.data = self.log_lengthscale.new_zeros(saved.shape)
+        saved, own = state_dict.get(prefix + "log_lengthscale"), self.log_lengthscale
+        if isinstance(saved, Tensor) and isinstance(own, nn.Parameter) and saved.shape != own.shape:
+            own.data = own.new_zeros(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
@@ -135,9 +135,9 @@ class Matern(Radial):
 class RationalQuadratic(Stationary):
     """(1 + r^2 / (2 alpha))^-alpha."""
 
-    def __init__(self, lengthscale: Lengthscale = 1.0, alpha: float = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscale = 1.0, alpha: float | Tensor = 1.0) -> None:
         super().__init__(lengthscale)
-        self.log_alpha = log_parameter(alpha, "alpha")
+        self.add_positive("alpha", alpha)
 
     @property
     def alpha(self) -> Tensor:

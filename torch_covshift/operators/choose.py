@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, as_features, column_names, one_of
-from ..kernels import Linear, Scaled, Sobolev, Sum, Warped
-from ..kernels.base import as_kernel, is_plain
+from ..kernels import Linear, Sobolev
+from ..kernels.base import as_kernel, is_plain, terms
 from ..kernels.bases import Waves
 from ..kernels.pairs import Pairs
 from ..kernels.stationary import Radial
+from ..kernels.tree import Mapper
 from ..runtime.memory import free_bytes
 from ..runtime.precision import full_precision
 from .base import KernelOperator
@@ -81,16 +82,23 @@ def backend_fault(backend: str, device: torch.device) -> str | None:
 
 
 def _build(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str) -> KernelOperator:
-    one = torch.ones((), dtype=torch.float64, device=x.device)
-    if is_plain(kernel, Sum):
-        return SumOperator([(one, _build(term, x, z, dtype, backend)) for term in kernel.kernels])
-    if is_plain(kernel, Scaled):
-        return SumOperator([(kernel.scale, _build(kernel.kernel, x, z, dtype, backend))])
-    if is_plain(kernel, Warped):
-        wide = torch.promote_types(dtype, torch.promote_types(x.dtype, z.dtype))
-        rows = x.to(wide)
-        pairs = Pairs(rows, rows if z is x else z.to(wide)).mapped(kernel.transform)
-        return _build(kernel.kernel, pairs.x, pairs.z, dtype, backend)
+    found = terms(kernel)
+    mapper = Mapper(_widened(x, z, dtype)) if any(term.transforms for term in found) else None
+    parts = []
+    for term in found:
+        pairs = mapper.through(term.transforms) if mapper and term.transforms else Pairs(x, z)
+        parts.append((term.scale, _leaf_operator(term.leaf, pairs.x, pairs.z, dtype, backend)))
+    return SumOperator(parts) if len(found) > 1 or found[0].scalings else parts[0][1]
+
+
+def _widened(x: Tensor, z: Tensor, dtype: torch.dtype) -> Pairs:
+    """The rows for a transform, in the widest of their dtypes and ``dtype``."""
+    wide = torch.promote_types(dtype, torch.promote_types(x.dtype, z.dtype))
+    rows = x.to(wide)
+    return Pairs(rows, rows if z is x else z.to(wide))
+
+
+def _leaf_operator(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str) -> KernelOperator:
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Linear):
         return InnerProductOperator(x, z, dtype)
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Sobolev) and x.shape[1] == 1:

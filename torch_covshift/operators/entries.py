@@ -11,6 +11,7 @@ from torch.func import functional_call
 
 from ..kernels.bases import cosine
 from ..kernels.pairs import LARGEST_PRODUCT_NORM, Pairs, distance_factors, distances_by_product, subtract_near_pairs
+from ..kernels.positive import learnable_tensors
 from ..kernels.stationary import Profile
 from ..runtime.rates import slowdown
 
@@ -85,7 +86,7 @@ class KernelEntries(Entries):
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        return {name: value for name, value in self.kernel.named_parameters() if value.requires_grad}
+        return {name: value for name, value in learnable_tensors(self.kernel).items() if value.requires_grad}
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         return self._block(a.to(self.working_dtype), b.to(self.working_dtype), parameters)

@@ -14,10 +14,11 @@ from .base import EVERYTHING, Index, KernelOperator
 class SumOperator(KernelOperator):
     """sum_t scale_t K_t, with each term on its own backend."""
 
-    def __init__(self, terms: Sequence[tuple[Tensor, KernelOperator]]) -> None:
+    def __init__(self, terms: Sequence[tuple[Tensor | float, KernelOperator]]) -> None:
         first = terms[0][1]
         self.shape, self.symmetric, self.dtype, self.device = first.shape, first.symmetric, first.dtype, first.device
-        self.terms = [(scale.to(self.device), term) for scale, term in terms]
+        one = torch.ones((), dtype=torch.float64, device=self.device)
+        self.terms = [(one * scale if isinstance(scale, float) else scale.to(one), term) for scale, term in terms]
         self.backend = "+".join(dict.fromkeys(term.backend for _, term in terms))
 
     @property

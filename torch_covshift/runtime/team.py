@@ -1,4 +1,4 @@
-"""The ranks that share one fit."""
+"""The processes that share one fit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +26,7 @@ class Team:
 
     def __post_init__(self) -> None:
         if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
-            raise TypeError(f"group must be a torch.distributed process group that holds this rank, not {self.group!r}")
+            raise TypeError(f"group must be a torch.distributed group that holds this process, not {self.group!r}")
 
     @property
     def process(self) -> int:
@@ -40,7 +40,7 @@ class Team:
         return 1 if self.group is None else dist.get_world_size(self.group)
 
     def share(self, length: int) -> slice:
-        """This rank's even part of ``range(length)``."""
+        """This process's even part of ``range(length)``."""
         return split(length, self.size)[self.process]
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Team:
         return tensor
 
     def join(self, share: Tensor, length: int, start: int | None = None) -> Tensor:
-        """All ``length`` rows, from each rank's rows at ``start`` (by default those of its even share)."""
+        """All ``length`` rows, from each process's rows at ``start`` (by default those of its even share)."""
         if self.group is None:
             return share
         start = self.share(length).start if start is None else start
@@ -60,12 +60,12 @@ class Team:
         return self.sum(whole)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, in rank order, whatever their numbers."""
+        """Every process's rows, from the first process to the last, however many each has."""
         lengths = self.collect(len(rows))
         return self.join(rows, sum(lengths), sum(lengths[: self.process]))
 
     def collect(self, value: Value) -> list[Value]:
-        """Every rank's small Python value."""
+        """Every process's small Python value."""
         values = [value] * self.size
         if self.group is not None:
             with self._in_contact():
@@ -75,26 +75,26 @@ class Team:
     def agree(self, what: str, value: object) -> None:
         values = self.collect(value)
         if any(other != values[0] for other in values):
-            raise ValueError(f"the ranks disagree on {what}: {values}")
+            raise ValueError(f"the processes disagree on {what}: {values}")
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Raise on every rank if the block raises on any. The block itself must call no collective."""
+        """Raise on every process if the block raises on any. The block itself must call no collective."""
         try:
             yield
         except Exception as error:
-            self.collect(f"rank {self.process}: {error}")
+            self.collect(f"process {self.process}: {error}")
             raise
         if faults := [fault for fault in self.collect("") if fault]:
             raise ValueError("; ".join(faults))
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """For a block with collectives: if this rank alone fails, say for memory, the others must not wait."""
+        """For a block with collectives: if this process alone fails, say for memory, the others must not wait."""
         try:
             yield
         except (ConvergenceError, TypeError, ValueError, Warning):
-            raise  # these follow from values that all ranks share
+            raise  # these follow from values that all processes share
         except BaseException:
             self._leave()
             raise
@@ -104,13 +104,13 @@ class Team:
         try:
             yield
         except RuntimeError as error:
-            self._leave()  # others may be waiting for this rank, and not for the lost one
+            self._leave()  # others may be waiting for this process, and not for the lost one
             raise RuntimeError(
-                f"rank {self.process} lost contact with its group, which is now closed: {error}"
+                f"process {self.process} lost contact with its group, which is now closed: {error}"
             ) from error
 
     def _leave(self) -> None:
-        """Close this rank's connections, so that the others' collectives fail."""
+        """Close this process's connections, so that the others' collectives fail."""
         if self.size == 1:
             return
         if "gloo" in dist.get_backend_config(self.group):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.bases import cosine
-from ...kernels.pairs import Block, Pairs
+from ...kernels.pairs import Block, Pairs, Transform
 from ..entries import Entries, KernelEntries, RadialEntries
 from .toolchain import lazy_tensor
 
@@ -24,7 +24,7 @@ class LazyPairs(Pairs):
     def call(self, kernel: nn.Module) -> Block:
         raise TypeError(f"KeOps needs a formula, and {type(kernel).__name__} has only forward")
 
-    def mapped(self, transform: nn.Module) -> Self:
+    def mapped(self, transform: Transform) -> Self:
         dense, lazy = Pairs(self.x, self.z).mapped(transform), copy.copy(self)
         lazy.x, lazy.z = dense.x, dense.z
         return lazy

@@ -1,0 +1,131 @@
+"""What solvers, feature maps and the head read from a kernel's `terms`."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ..state import saved_as
+from .base import Kernel, Product, Scaled, Sum, Term, Warped, is_plain, terms
+from .pairs import Pairs, Transform, call_like_input
+
+
+def leaves(kernel: nn.Module) -> list[Term]:
+    """Every leaf of the kernel, also inside products, with all the transforms that rows pass on the way to it.
+
+    Unlike `terms`, these do not add up to the kernel.
+    """
+    found = []
+    for term in terms(kernel):
+        if is_plain(term.leaf, Product):
+            inner = [leaf for factor in term.leaf.kernels for leaf in leaves(factor)]
+            found += [replace(leaf, transforms=term.transforms + leaf.transforms) for leaf in inner]
+        else:
+            found.append(term)
+    return found
+
+
+def takes_batches(kernel: nn.Module) -> bool:
+    """Whether the kernel takes rows (..., n, d), as formulas do. A module with only ``forward`` may not."""
+
+    def by_formula(leaf: nn.Module) -> bool:
+        children = [leaf.kernel] if isinstance(leaf, Warped) else leaf.parts() if isinstance(leaf, Kernel) else []
+        return isinstance(leaf, Kernel) and leaf.has_formula and all(map(takes_batches, children))
+
+    return all(by_formula(term.leaf) for term in terms(kernel))
+
+
+def shared_transforms(found: Sequence[Term]) -> tuple[Transform, ...]:
+    """The transforms that all these terms begin with."""
+    shared = []
+    for first, *others in zip(*(term.transforms for term in found)):
+        if any(other is not first for other in others):
+            break
+        shared.append(first)
+    return tuple(shared)
+
+
+class Mapper:
+    """Maps the rows of ``pairs`` through chains of transforms. What several chains begin with runs only once."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self._mapped: dict[tuple[int, ...], Pairs] = {(): pairs}
+
+    def through(self, transforms: Sequence[Transform]) -> Pairs:
+        if (chain := _identity(transforms)) not in self._mapped:
+            self._mapped[chain] = self.through(transforms[:-1]).mapped(transforms[-1])
+        return self._mapped[chain]
+
+
+def map_once(kernel: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
+    """(k', x') such that k'(x', x') = k(x, x), where x' has been through the transforms of k, and k' has none.
+
+    Each transform sees all rows in one call, as dropout and batch normalisation need. Gradients reach x, the
+    transforms and the kernel's parameters, which k' shares with k.
+
+    Args:
+        kernel: any kernel. One without transforms comes back as it is, with x.
+        x: (n, d), in the dtype in which the transforms are to run. x' is (n, d'): the rows that the leaves read,
+            side by side if they differ.
+    """
+    chains = {_identity(leaf.transforms): leaf.transforms for leaf in leaves(kernel)}
+    if list(chains) == [()]:
+        return kernel, x
+    mapper = Mapper(_TrainingPairs(x, x))
+    mapped = {chain: mapper.through(transforms).x for chain, transforms in chains.items()}
+    columns, start = {}, 0
+    for chain in chains:
+        columns[chain] = ColumnRange(start, start + mapped[chain].shape[1])
+        start = columns[chain].stop
+    rebuilt = _rebuilt(kernel, (), columns if len(chains) > 1 else {})
+    return rebuilt, torch.cat(list(mapped.values()), 1)
+
+
+@saved_as("ColumnRange")
+class ColumnRange(nn.Module):
+    """x[..., start:stop]."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        super().__init__()
+        self.start, self.stop = start, stop
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., self.start : self.stop]
+
+
+class _TrainingPairs(Pairs):
+    """Rows whose transforms keep their running statistics, even if they are cast to the rows' dtype for the call."""
+
+    def mapped(self, transform: Transform) -> Self:
+        x = call_like_input(transform, self.x, keep_statistics=True)
+        return type(self)(x, x)
+
+
+def _identity(transforms: Sequence[Transform]) -> tuple[int, ...]:
+    return tuple(map(id, transforms))
+
+
+def _rebuilt(kernel: nn.Module, above: tuple[int, ...], columns: dict[tuple[int, ...], ColumnRange]) -> nn.Module:
+    """The kernel with each leaf reading the ``columns`` of its chain of transforms, which begins with ``above``."""
+    parts = []
+    for term in terms(kernel):
+        chain, part = above + _identity(term.transforms), term.leaf
+        if is_plain(part, Product):
+            part = Product(*(_rebuilt(factor, chain, columns) for factor in part.kernels))
+        elif columns:
+            part = Warped(part, columns[chain])
+        for scaling in term.scalings:
+            part = _around(scaling, part)
+        parts.append(part)
+    return Sum(*parts) if len(parts) > 1 else parts[0]
+
+
+def _around(scaling: Scaled, kernel: nn.Module) -> Scaled:
+    """A twin of ``scaling`` with the very same parameter, around another kernel."""
+    twin = type(scaling).__new__(type(scaling))
+    vars(twin).update({name: copy.copy(value) for name, value in vars(scaling).items()})
+    twin.kernel = kernel
+    return twin
