@@ -9,7 +9,7 @@ from torch import nn
 
 import torch_covshift as cs
 from torch_covshift.ratios import Classifier, classifier
-from torch_covshift.ratios.logistic import Posterior, calibrate, refit
+from torch_covshift.ratios.logistic import Block, Posterior, calibrate, refit
 
 
 def gaussian_shift(mean, covariance, n=1000, m=2000, seed=0):
@@ -66,26 +66,27 @@ def test_a_few_rows_give_moderate_ratios(sizes):
 def test_newton_and_leave_one_out_match_scikit_learn(device):
     random = np.random.default_rng(0)
     x = np.c_[np.ones(200), random.normal(size=(200, 8))]
-    y = (random.logistic(size=200) < x[:, 1]).astype(float)
+    y, w = (random.logistic(size=200) < x[:, 1]).astype(float), random.uniform(0.5, 1.5, 200)
 
     def reference(rows):
-        return LogisticRegression(C=2, fit_intercept=False, tol=1e-10).fit(x[rows], y[rows]).coef_[0]
+        return LogisticRegression(C=2, fit_intercept=False, tol=1e-10).fit(x[rows], y[rows], w[rows]).coef_[0]
 
-    columns, labels = torch.tensor(x, device=device), torch.tensor(y, device=device)
-    zeros = torch.zeros_like(columns[0])
+    block = Block(*(torch.tensor(part, device=device) for part in (x, y, w)))
+    zeros = torch.zeros_like(block.columns[0])
     posterior = Posterior(zeros.long(), zeros, zeros + 2, zeros, 0.0)
     for _ in range(3):
-        posterior = refit(lambda: zip(columns.split(64), labels.split(64)), posterior, 0.0)
+        posterior = refit(lambda: zip(*(part.split(64) for part in block)), posterior, 0.0)
     np.testing.assert_allclose(posterior.mean.cpu(), reference(slice(None)), atol=1e-5)
     exact = np.array([x[row] @ reference(np.arange(200) != row) for row in range(20)])
-    error = np.abs(posterior.left_out(columns, labels)[:20].cpu().numpy() - exact)
+    error = np.abs(posterior.left_out(block)[:20].cpu().numpy() - exact)
     assert error.max() < 0.05 * np.abs(x[:20] @ reference(slice(None)) - exact).max()
 
 
 def test_calibration_undoes_overconfidence_and_class_sizes():
     random = np.random.default_rng(0)
     source, target = (torch.tensor(random.normal(mean, 1, size)) for mean, size in ((0, 20_000), (1, 5_000)))
-    slope, intercept = calibrate(4 * source + 8, 4 * target + 8, steepest=2)  # the log ratio is x - 1/2
+    scores = 4 * torch.cat([source, target]) + 8  # the log ratio is x - 1/2
+    slope, intercept = calibrate(scores, torch.ones_like(source), torch.ones_like(target), steepest=2)
     assert (slope, intercept) == pytest.approx((0.25, -2.5), rel=0.05)
 
 

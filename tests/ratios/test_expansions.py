@@ -54,8 +54,9 @@ def test_source_values_are_held_out(kind):
 
 def test_a_fold_takes_no_part_in_its_own_moments():
     columns, fold = np.c_[np.ones(30), np.random.default_rng(0).normal(size=(30, 3))], np.arange(30) % 6
-    folded = Folded(torch.tensor(columns), torch.tensor(fold))
-    for number, rows in ((2, columns[fold != 2]), (5, columns)):
+    counts = np.arange(30) % 4 + 1
+    folded = Folded(torch.tensor(columns), torch.tensor(fold), torch.tensor(counts / 7))
+    for number, rows in ((2, columns.repeat(counts * (fold != 2), 0)), (5, columns.repeat(counts, 0))):
         np.testing.assert_allclose(folded.moments()[number], rows.mean(0))
         np.testing.assert_allclose(folded.moments(second=True)[number], rows.T @ rows / len(rows))
 
@@ -79,10 +80,11 @@ def test_kliep_reaches_the_constrained_maximum():
 @given(st.integers(0, 1000), st.floats(0.1, 8))
 def test_mixture_shares_meet_the_optimality_conditions(seed, roughness):
     densities = np.exp(roughness * np.random.default_rng(seed).normal(size=(60, 12)))
-    shares = mixture_shares(torch.tensor(densities), torch.full((12,), 1 / 12).double()).numpy()
+    weights = np.linspace(0.1, 3, 60)
+    shares = mixture_shares(torch.tensor(densities), torch.tensor(weights), torch.full((12,), 1 / 12).double()).numpy()
     assert shares.min() >= 0
     assert shares.sum() == pytest.approx(1)
-    assert (densities / (densities @ shares)[:, None]).mean(0).max() < 1 + 1e-3
+    assert np.average(densities / (densities @ shares)[:, None], 0, weights).max() < 1 + 1e-3
 
 
 def test_kmm_solves_the_quadratic_programme():
@@ -107,5 +109,6 @@ def test_kmm_solves_the_quadratic_programme():
 def test_matched_weights_have_mean_one_however_far_the_goal(seed, distance, bound, penalty):
     random = np.random.default_rng(seed)
     columns, goal = np.c_[np.ones(80), random.normal(size=(80, 6)) / 3], np.r_[1, distance * random.normal(size=6) / 3]
-    coefficients = match_means(torch.tensor(columns), torch.tensor(goal), penalty, bound).numpy()
-    assert np.clip(columns @ coefficients, 0, bound).mean() == pytest.approx(1, abs=1e-6)
+    mass = random.uniform(0.1, 3, 80)
+    coefficients = match_means(*map(torch.tensor, (columns, mass, goal)), penalty, bound).numpy()
+    assert np.average(np.clip(columns @ coefficients, 0, bound), weights=mass) == pytest.approx(1, abs=1e-6)

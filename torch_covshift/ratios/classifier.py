@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..inputs import positive_number
-from ..preprocessing.scaling import Scaling
+from ..runtime.randomness import random_stream
 from ..state import saved_as
 from .base import Function, Ratio
-from .design import Design, build_design
 from .logistic import Block, calibrate, learn, refit
 from .network import cross_fit
-from .samples import Samples, blocks
+from .samples import FOLDS, Samples, blocks
+from .terms import Terms, build_terms
 
 _TUNING_ROWS = 8_000  # of each sample
 _STEEPEST = 1.2  # a steeper calibration would undo the shrinkage that keeps noise out of the scores
@@ -23,8 +24,8 @@ _LARGEST_LOG = 30.0  # sums and squares of ratios stay finite in float32
 
 @saved_as("DesignScore")
 @dataclass(frozen=True)
-class DesignScore:
-    design: Design
+class TermScore:
+    design: Terms
     kept: Tensor
     coefficients: Tensor
 
@@ -65,38 +66,69 @@ class Classifier(Ratio):
             raise ValueError("network has no parameters to train")
         self.network, self.learning_rate = network, positive_number(learning_rate, "learning_rate")
 
-    def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
+    def estimate(self, samples: Samples) -> tuple[Function, Tensor]:
         score: Callable[[Tensor], Tensor]
         if self.network is None:
-            score, held_out = _fit_design(samples, units, self.seed)
+            score, held_out = _fit_terms(samples, self.seed)
         else:
-            score, held_out = cross_fit(self.network, samples, units, self.learning_rate, self.seed)
-        source, target = held_out.split([len(samples.source), len(samples.target)])
-        function = Calibrated(score, *calibrate(source, target, _STEEPEST))
-        return function, function.ratios(source)
+            score, held_out = cross_fit(self.network, samples, self.learning_rate, self.seed)
+        steepest = _STEEPEST * _share_of_signal(samples, held_out)
+        function = Calibrated(score, *calibrate(held_out, samples.source.weights, samples.target.weights, steepest))
+        # The ratio's mean over the source is at most 1, so no row can have more than all the weight.
+        weights = samples.source.weights
+        return function, function.ratios(held_out[: len(weights)]).minimum(weights.sum() / weights)
 
 
-def _fit_design(samples: Samples, units: Scaling, seed: int) -> tuple[DesignScore, Tensor]:
-    """The terms and their prior come from some of the rows, and the coefficients from all."""
+def _fit_terms(samples: Samples, seed: int) -> tuple[TermScore, Tensor]:
+    """The score, and its held-out values at the source and then the target.
+
+    The terms and their prior come from some of the rows, and the coefficients from all.
+    """
     few = samples.at_most(_TUNING_ROWS, seed)
-    u = units(torch.cat([few.source, few.target]))
-    design = build_design(u, seed)
-    columns, labels = design(u), (torch.arange(len(u), device=u.device) >= len(few.source)).double()
-    posterior = learn(columns, labels, design.groups(), _log_odds(few))
-    kept, width = posterior.kept, columns.shape[1]
-    columns = columns[:, kept]
+    u = samples.units(torch.cat([sample.rows for sample in few]))
+    terms = build_terms(u, seed)
+    tuning = Block(terms(u), *few.labels_and_weights())
+    posterior = learn(tuning, terms.families(), few.log_odds, _design_effects(few, tuning.columns) * few.caution)
+    kept, width = posterior.kept, tuning.columns.shape[1]
+    tuning = tuning._replace(columns=tuning.columns[:, kept])
+    labels, weights = samples.labels_and_weights()
 
-    def read() -> Iterator[Block]:
-        if len(u) == len(samples.source) + len(samples.target):
-            yield columns, labels
+    def read(weights: Tensor) -> Iterator[Block]:
+        if len(u) == len(labels):
+            yield tuning._replace(weights=weights)
             return
-        for label, rows in enumerate((samples.source, samples.target)):
-            for part in blocks(rows, width):
-                yield design(units(part))[:, kept], labels.new_full((len(part),), label)
+        start = 0
+        for part in (part for sample in samples for part in blocks(sample.rows, width)):
+            span = slice(start, start + len(part))
+            yield Block(terms(samples.units(part))[:, kept], labels[span], weights[span])
+            start = span.stop
 
-    posterior = refit(read, posterior, _log_odds(samples))
-    return DesignScore(design, kept, posterior.mean), torch.cat([posterior.left_out(*block) for block in read()])
+    posterior = refit(partial(read, weights), posterior, samples.log_odds)
+    score = TermScore(terms, kept, posterior.mean)
+    if not samples.grouped:
+        return score, torch.cat([posterior.left_out(block) for block in read(weights)])
+    random = random_stream(seed, "folds")
+    folds = torch.cat([sample.places(random) for sample in samples]) % FOLDS
+    means = []
+    for fold in range(FOLDS):
+        mass = weights * (folds != fold)
+        offset = float((mass @ labels / mass.sum()).clamp(1e-9, 1 - 1e-9).logit())
+        means.append(refit(partial(read, mass), posterior, offset).mean)
+    by_fold = torch.cat([block.columns @ torch.stack(means, 1) for block in read(weights)])
+    return score, by_fold.gather(1, folds[:, None])[:, 0]
 
 
-def _log_odds(samples: Samples) -> float:
-    return math.log(len(samples.target) / len(samples.source))
+def _share_of_signal(samples: Samples, scores: Tensor) -> float:
+    """max(0, 1 - caution^2 / z^2), where the samples' mean held-out scores (n + m,) are z standard errors apart."""
+    source, target = scores[:, None].split([len(sample) for sample in samples])
+    gap = samples.target.mean(target) - samples.source.mean(source)
+    variance = samples.source.variance_of_mean(source) + samples.target.variance_of_mean(target)
+    return float((1 - samples.caution**2 * variance / gap**2).nan_to_num(0).clamp_min(0))
+
+
+def _design_effects(samples: Samples, columns: Tensor) -> Tensor:
+    """(k,): how many times groups raise the variance of the difference between the samples' means of each column."""
+    source, target = (
+        sample.design_effects(part) for sample, part in zip(samples, columns.split([len(each) for each in samples]))
+    )
+    return target.lerp(source, 1 / (1 + math.exp(-samples.log_odds)))

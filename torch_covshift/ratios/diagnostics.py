@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..inputs import Data, as_ratios
-from ..preprocessing.scaling import Scaling
+from ..inputs import Data, as_ratios, require_same_length, require_same_order
 from ..runtime.precision import full_precision
 from ..state import saved_as
-from .overlap import Overlap, listed, overlap_by_feature
-from .samples import Samples, as_samples, common_units
+from .overlap import Overlap, listed, measure_overlap
+from .reading import Ignore, read_samples
+from .samples import Samples, totals
 from .truncation import chosen_level
 
 _ROWS = 20_000  # of each sample, for the tests of features
@@ -36,9 +37,9 @@ class Diagnostics:
     source_rows: int
     target_rows: int
     effective_sample_size: float  # (sum w)^2 / sum w^2
-    max_ratio: float  # max w / mean w, which estimates B from below
-    second_moment: float  # mean w^2 / (mean w)^2, which estimates V^2
-    tail_index: float | None  # above 1/2, V^2 is infinite; None for a short or tied tail
+    max_ratio: float  # max w / mean w, which estimates the largest ratio from below
+    second_moment: float  # mean w^2 / (mean w)^2: how many times weighting raises the variance of a mean
+    tail_index: float | None  # above 1/2, the true second moment is infinite; None for a short or tied tail
     threshold: float
     share_truncated: float  # of the source rows whose weight is above the threshold
     overlap: float  # the share of target rows that the source covers
@@ -62,8 +63,8 @@ class Diagnostics:
     def __str__(self) -> str:
         lines = {
             "effective sample size": f"{self.effective_sample_size:,.0f} of {self.source_rows:,} source rows",
-            "largest ratio (B)": f"{self.max_ratio:.3g}",
-            "second moment (V^2)": f"{self.second_moment:.3g}",
+            "largest ratio": f"{self.max_ratio:.3g} times the mean",
+            "cost of weighting": f"{self.second_moment:.3g} times the variance",
             "tail index": "no tail to fit" if self.tail_index is None else f"{self.tail_index:.2f}",
             "truncated": f"{self.share_truncated:.1%} of the weights, at {self.threshold:.3g}",
             "overlap": f"{self.overlap:.0%} of {self.target_rows:,} target rows",
@@ -75,31 +76,52 @@ class Diagnostics:
 
 @torch.no_grad()
 @full_precision()
-def diagnose(*, source: Data, target: Data, weights: Data = None, threshold: float | None = None) -> Diagnostics:
-    """Describe source rows (n, d), target rows (m, d) and the untruncated ratios (n,) at the source rows.
+def diagnose(
+    *,
+    source: Data,
+    target: Data,
+    weights: Data = None,
+    threshold: float | None = None,
+    source_weights: Data = None,
+    groups: Data = None,
+    target_groups: Data = None,
+    ignore: Ignore = (),
+) -> Diagnostics:
+    """Describe the shift between two samples, and the ratios that are to correct it.
 
-    ``weights=None`` means ones. ``threshold`` is the truncation level to report on, by default sqrt(n).
+    Args:
+        source: (n, d) rows.
+        target: (m, d) rows.
+        weights: (n,) untruncated ratios at the source rows; ones by default.
+        threshold: the truncation level to report on; sqrt(n) by default.
+        source_weights: (n,) survey weights, which `Ratio.fit` takes as ``weights``; ones by default.
+        groups, target_groups, ignore: as for `Ratio.fit`.
     """
-    samples = as_samples(source, target)
-    count = len(samples.source)
-    ratios = _checked_ratios(weights, samples.source)
+    require_same_order(source, weights)
+    reading = read_samples(source, target, source_weights, groups, target_groups, ignore, "source_weights")
+    samples, count = reading.samples, len(reading.source)
     level = chosen_level(count, threshold, None)
-    units = common_units(samples)
-    overlap, uncovered = overlap_by_feature(samples, units)
-    relative = (ratios / ratios.max()).nan_to_num(1)  # infinite ratios share all the mass
-    size = float(relative.sum() ** 2 / relative.square().sum()) if ratios.any() else 0.0
+    counted = reading.weights > 0
+    ratios, mass = _checked_ratios(weights, reading.source)[counted], reading.weights[counted]
+    overlap, uncovered = measure_overlap(samples)
+    # Copies of a row are one row, with their mean ratio. Infinite ratios share all the mass.
+    relative = totals(mass * (ratios / ratios.max()).nan_to_num(1), reading.places, len(samples.source))
+    relative /= totals(mass, reading.places, len(samples.source))
+    mean = samples.source.mean(relative)
+    products = samples.source.weights * relative
+    size = float(products.sum() ** 2 / products.square().sum()) if ratios.any() else 0.0
     return Diagnostics(
         source_rows=count,
-        target_rows=len(samples.target),
+        target_rows=reading.target_rows,
         effective_sample_size=size,
-        max_ratio=float(1 / relative.mean()) if size else math.inf,
-        second_moment=count / size if size else math.inf,
+        max_ratio=float(relative.max() / mean) if size else math.inf,
+        second_moment=float(samples.source.mean(relative.square()) / mean**2) if size else math.inf,
         tail_index=tail_index(relative),
         threshold=level,
         share_truncated=float((ratios > level).double().mean()),
         overlap=overlap.share,
         without_overlap=overlap.features,
-        features=_feature_shifts(samples.at_most(_ROWS), units, uncovered),
+        features=_feature_shifts(samples.at_most(_ROWS), uncovered),
     )
 
 
@@ -124,28 +146,42 @@ def _checked_ratios(weights: Data, source: Tensor) -> Tensor:
     if weights is None:
         return source.new_ones(len(source), dtype=torch.float64)
     ratios = as_ratios(weights, "weights").to(source.device, torch.float64).reshape(-1)
-    if len(ratios) != len(source):
-        raise ValueError(f"weights has {len(ratios)} rows, but source has {len(source)}: their lengths must match")
+    require_same_length(source, ratios, "weights", "source")
     return ratios
 
 
-def _feature_shifts(samples: Samples, units: Scaling, uncovered: Tensor) -> tuple[FeatureShift, ...]:
-    spread, mean = torch.std_mean(units(samples.source), 0, correction=0)
-    new_spread, new_mean = torch.std_mean(units(samples.target), 0, correction=0)
-    spread_ratio = (new_spread / spread).where(new_spread != spread, 1)
-    table = torch.stack([*marginal_tests(samples), new_mean - mean, spread_ratio, uncovered], 1)
+def _feature_shifts(samples: Samples, uncovered: Tensor) -> tuple[FeatureShift, ...]:
+    means, spreads = [], []
+    for sample in samples:
+        u = samples.units(sample.rows)
+        origin = u[0].clone()  # so that a constant column has a spread of exactly 0
+        means.append(origin + sample.mean(u.sub_(origin)))
+        spreads.append(sample.mean(u.sub_(means[-1] - origin).square_()).sqrt())
+    spread_ratio = (spreads[1] / spreads[0]).where(spreads[1] != spreads[0], 1)
+    table = torch.stack([*marginal_tests(samples), means[1] - means[0], spread_ratio, uncovered], 1)
     return tuple(FeatureShift(name, *row) for name, row in zip(samples.names, table.tolist()))
 
 
 def marginal_tests(samples: Samples) -> tuple[Tensor, Tensor]:
-    """Each feature's Kolmogorov-Smirnov distance, and its asymptotic p-value times the number of features."""
-    n, m = len(samples.source), len(samples.target)
-    source, target = (rows.T.contiguous().sort(1).values for rows in (samples.source, samples.target))
+    """Each feature's Kolmogorov-Smirnov distance, and its asymptotic p-value times the number of features.
+
+    Each sample counts for its effective size, divided by the design effect of its groups on the feature's ranks.
+    """
+    values, functions, sizes = [], [], []
+    for sample in samples:
+        columns = sample.rows.T.contiguous()
+        ordered, order = columns.sort(1)
+        size = sample.weights.sum()
+        values.append(ordered)
+        functions.append(pad(sample.weights[order].cumsum(1) / size, (1, 0)))
+        if sample.groups is not None:
+            size = size / sample.design_effects(functions[-1].gather(1, torch.searchsorted(ordered, columns)).T)
+        sizes.append(size)
+
+    def heights(side: int, right: bool) -> Tensor:
+        return functions[side].gather(1, torch.searchsorted(values[side], values[0], right=right))
+
     # The gap is largest just at, or just before, a source value.
-    gaps = [
-        torch.searchsorted(source, source, right=right).double() / n
-        - torch.searchsorted(target, source, right=right).double() / m
-        for right in (False, True)
-    ]
-    distance = torch.cat(gaps, 1).abs().amax(1)
-    return distance, (2 * len(source) * torch.exp(-2 * n * m / (n + m) * distance**2)).clamp_max(1)
+    distance = torch.cat([heights(0, right) - heights(1, right) for right in (False, True)], 1).abs().amax(1)
+    tail = 2 * torch.exp(-2 * distance**2 / (1 / sizes[0] + 1 / sizes[1]))
+    return distance, (len(distance) * tail).clamp_max(1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -13,12 +13,11 @@ from ..features.base import Basis
 from ..inputs import positive_integer, positive_number
 from ..kernels import RBF
 from ..linalg.blas import gram
-from ..preprocessing.scaling import Scaling
 from ..runtime.randomness import random_stream, shuffled
 from ..state import frozen_copy, saved_as
 from .base import Function, Ratio
 from .diagnostics import FALSE_ALARMS, marginal_tests
-from .samples import FOLDS, Samples, blocks, deal
+from .samples import FOLDS, Sample, Samples, blocks
 from .truncation import truncation_level
 
 _LENGTHSCALES = tuple(2 ** (1 - step / 1.5) for step in range(8))  # times the typical distance between rows
@@ -44,6 +43,7 @@ class Folded:
 
     columns: Tensor  # (rows, k)
     fold: Tensor  # (rows,), where FOLDS marks a row that is never held out
+    weights: Tensor  # (rows,)
 
     @cached_property
     def parts(self) -> list[tuple[Tensor, Tensor]]:
@@ -52,8 +52,11 @@ class Folded:
         return [(index, self.columns.index_select(0, index)) for index in indices]
 
     def moments(self, second: bool = False) -> Tensor:
-        """(FOLDS + 1, k[, k]): the mean row, or outer product, without each fold and lastly over all rows."""
-        sums = torch.stack([gram(part.T) if second else part.sum(0) for _, part in self.parts])
+        """(FOLDS + 1, k[, k]): the weighted mean row, or outer product, without each fold and lastly over all rows."""
+        if second:
+            sums = torch.stack([gram((part * self.weights[index, None].sqrt()).T) for index, part in self.parts])
+        else:
+            sums = torch.stack([self.weights[index] @ part for index, part in self.parts])
         kept = sums.sum(0) - torch.cat([sums[:-1], torch.zeros_like(sums[:1])])
         return kept / (kept[:, :1, :1] if second else kept[:, :1])
 
@@ -78,11 +81,11 @@ class KernelRatio(Ratio):
         self.penalty = None if penalty is None else positive_number(penalty, "penalty")
         self.num_centers = positive_integer(num_centers, "num_centers")
 
-    def estimate(self, samples: Samples, units: Scaling) -> tuple[Function, Tensor]:
+    def estimate(self, samples: Samples) -> tuple[Function, Tensor]:
         samples.require(2 * FOLDS, type(self).__name__)
         few = samples.at_most(self.tuning_rows, self.seed)
-        basis, penalty = self._tune(few, units)
-        return self.finish(basis, *self._folded(samples, units, basis), penalty)
+        basis, penalty = self._tune(few)
+        return self.finish(basis, *self._folded(samples, basis), penalty)
 
     def basis(self, kernel: RBF, centers: Tensor, source: Tensor) -> Basis:
         """The functions, from rows of the target and of the source in common units."""
@@ -101,45 +104,54 @@ class KernelRatio(Ratio):
         function = Expansion(basis, coefficients[-1, :, 0].clone(), self.bound)
         return function, source.held_out(coefficients)[:, 0].clamp(0, self.bound)
 
-    def _tune(self, samples: Samples, units: Scaling) -> tuple[Basis, float]:
-        centers = units(samples.target[self._center_rows(samples)])
-        others = units(samples.at_most(self.num_centers, self.seed).source)
-        lengthscales = _candidate_lengthscales(samples, units) if self.lengthscale is None else [self.lengthscale]
+    def _tune(self, samples: Samples) -> tuple[Basis, float]:
+        centers = samples.units(samples.target.rows[self._center_rows(samples.target)])
+        others = samples.units(samples.at_most(self.num_centers, self.seed).source.rows)
+        lengthscales = _candidate_lengthscales(samples) if self.lengthscale is None else [self.lengthscale]
         penalties = self.penalties if self.penalty is None else [self.penalty]
         bases = [self.basis(frozen_copy(RBF(length), centers.device), centers, others) for length in lengthscales]
-        scores = torch.stack([self._scores(*self._folded(samples, units, basis), penalties) for basis in bases])
+        scores = torch.stack([self._scores(samples, basis, penalties) for basis in bases])
         best = int(scores.nan_to_num(math.inf).argmin())
         return bases[best // len(penalties)], penalties[best % len(penalties)]
 
-    def _scores(self, source: Folded, target: Folded, penalties: Sequence[float]) -> Tensor:
-        """The held-out loss plus its standard error, because a spiky ratio can have a low loss by luck."""
+    def _scores(self, samples: Samples, basis: Basis, penalties: Sequence[float]) -> Tensor:
+        """The held-out loss plus a margin of standard errors, because a spiky ratio can have a low loss by luck."""
+        source, target = self._folded(samples, basis)
         coefficients = self.solve(source, target, penalties)
-        ratios = (part.held_out(coefficients)[part.fold < FOLDS].clamp(0, self.bound) for part in (source, target))
-        terms = self.losses(*ratios)
-        variance = torch.stack([term.var(0) / len(term) for term in terms]).sum(0)
-        return terms[0].mean(0) + terms[1].mean(0) + variance.sqrt()
+        tested = (target.fold < FOLDS).nonzero()[:, 0]
+        ratios = source.held_out(coefficients), target.held_out(coefficients)[tested]
+        held = replace(samples, target=samples.target.take(tested))
+        terms = self.losses(*(part.clamp(0, self.bound) for part in ratios))
+        loss = held.source.mean(terms[0]) + held.target.mean(terms[1])
+        variance = held.source.variance_of_mean(terms[0]) + held.target.variance_of_mean(terms[1])
+        return loss + math.hypot(1, held.caution - 1) * variance.sqrt()
 
-    def _center_rows(self, samples: Samples) -> Tensor:
-        count = len(samples.target)
-        return shuffled(count, random_stream(self.seed, "centers"), samples.target.device)[
-            : min(self.num_centers, count // 2)
-        ]
+    def _center_rows(self, target: Sample) -> Tensor:
+        """Random rows, from at most half of the groups."""
+        random = random_stream(self.seed, "centers")
+        order = shuffled(len(target), random, target.rows.device)
+        if target.groups is None:
+            return order[: min(self.num_centers, len(target) // 2)]
+        return order[target.places(random)[order] < target.group_count // 2][: self.num_centers]
 
-    def _folded(self, samples: Samples, units: Scaling, basis: Basis) -> tuple[Folded, Folded]:
-        random, parts = random_stream(self.seed, "folds"), []
-        for rows in (samples.source, samples.target):
-            columns = rows.new_ones(len(rows), 1 + len(basis), dtype=torch.float64)
-            width = rows.shape[1] + len(basis)
-            for part, out in zip(blocks(rows, width), blocks(columns, width)):
-                out[:, 1:] = basis(units(part))
-            parts.append(Folded(columns, deal(len(rows), random, rows.device)))
-        parts[1].fold[self._center_rows(samples)] = FOLDS  # a narrow basis would fit its own centres for free
+    def _folded(self, samples: Samples, basis: Basis) -> tuple[Folded, Folded]:
+        random = random_stream(self.seed, "folds")
+        parts = []
+        for sample in samples:
+            columns = sample.weights.new_ones(len(sample), 1 + len(basis))
+            width = sample.rows.shape[1] + len(basis)
+            for part, out in zip(blocks(sample.rows, width), blocks(columns, width)):
+                out[:, 1:] = basis(samples.units(part))
+            parts.append(Folded(columns, sample.places(random) % FOLDS, sample.weights))
+        # A narrow basis would fit its own centres, and their groups, for free.
+        codes = samples.target.codes
+        parts[1].fold.masked_fill_(torch.isin(codes, codes[self._center_rows(samples.target)]), FOLDS)
         return parts[0], parts[1]
 
 
-def _candidate_lengthscales(samples: Samples, units: Scaling) -> list[Tensor]:
+def _candidate_lengthscales(samples: Samples) -> list[Tensor]:
     """A range over all features, and one over those that shifted, which many idle features would otherwise drown."""
-    live, shifted = units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
+    live, shifted = samples.units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
 
     def grid(subset: Tensor) -> list[Tensor]:
         distance = (2 * subset.double().sum().clamp_min(1)).sqrt().where(subset, _IGNORED)

@@ -36,8 +36,8 @@ class KLIEP(KernelRatio):
         masses = source.moments().clamp_min(1 / len(source.fold))
         shares = torch.full_like(masses, 1 / masses.shape[1])
         for number in reversed(range(FOLDS + 1)):
-            rows = target.columns if number == FOLDS else target.columns[target.fold != number]
-            shares[number] = mixture_shares(rows / masses[number], shares[-1])
+            kept = slice(None) if number == FOLDS else (target.fold != number).nonzero()[:, 0]
+            shares[number] = mixture_shares(target.columns[kept] / masses[number], target.weights[kept], shares[-1])
         constant = torch.zeros_like(shares)
         constant[:, 0] = 1
         return torch.stack([constant if penalty else shares / masses for penalty in penalties], 2)
@@ -46,22 +46,23 @@ class KLIEP(KernelRatio):
         return source, -target.log()
 
 
-def mixture_shares(densities: Tensor, start: Tensor) -> Tensor:
-    """The shares s (k,) that maximise mean log(densities @ s), by Newton steps that keep s >= 0.
+def mixture_shares(densities: Tensor, weights: Tensor, start: Tensor) -> Tensor:
+    """The shares s (k,) that maximise the weighted mean of log(densities @ s), by Newton steps that keep s >= 0.
 
     Adding sum(s) to the loss makes the best s sum to 1 by itself (Kim, Carbonetto, Stephens and Anitescu, 2020).
     """
     shares = start
+    mass = weights / weights.sum()
     lengths = 0.999 * 0.5 ** torch.arange(8, dtype=start.dtype, device=start.device)
     for _ in range(_MOST_STEPS):
-        shares = shares * ((densities @ shares).reciprocal() @ densities) / len(densities)  # EM, which cannot lose
+        shares = shares * ((mass / (densities @ shares)) @ densities)  # EM, which cannot lose
         relative = densities / (densities @ shares)[:, None]
-        pull = relative.mean(0)
+        pull = mass @ relative
         if pull.max() < 1 + _GAP:  # by concavity this bounds what is left to gain
             break
-        goal = _nonnegative_minimum(gram(relative.T) / len(relative), 2 * pull - 1)
+        goal = _nonnegative_minimum(gram(relative.mul_(mass.sqrt()[:, None]).T), 2 * pull - 1)
         trials = torch.lerp(shares, goal, lengths[:, None])
-        shares = trials[(trials.sum(1) - (trials @ densities.T).log().mean(1)).argmin()]
+        shares = trials[(trials.sum(1) - (trials @ densities.T).log() @ mass).argmin()]
     return shares / shares.sum()
 
 

@@ -52,29 +52,31 @@ class KMM(KernelRatio):
         return ridge_coefficients(source.moments(second=True), target.moments(), penalties)
 
     def finish(self, basis: Basis, source: Folded, target: Folded, penalty: float) -> tuple[Function, Tensor]:
-        coefficients = match_means(source.columns, target.columns.mean(0), penalty, self.bound)
+        coefficients = match_means(source.columns, source.weights, target.moments()[-1], penalty, self.bound)
         return Expansion(basis, coefficients, self.bound), (source.columns @ coefficients).clamp(0, self.bound)
 
 
-def match_means(columns: Tensor, goal: Tensor, penalty: float, bound: float) -> Tensor:
+def match_means(columns: Tensor, mass: Tensor, goal: Tensor, penalty: float, bound: float) -> Tensor:
     """c such that w = clamp(columns @ c, 0, bound) solves the problem, by Newton's method on its dual.
 
-    ``columns`` (n, k) and their wanted means ``goal`` (k,) begin with the constant 1.
+    ``columns`` (n, k) and their wanted means ``goal`` (k,), weighted by ``mass`` (n,), begin with the constant 1.
     """
+    mass = mass / mass.sum()
     constant = (torch.arange(len(goal), device=goal.device) == 0).double()
     coefficients, ridge = constant, penalty * (1 - constant)
     lengths = 0.5 ** torch.arange(40, dtype=goal.dtype, device=goal.device)
     for _ in range(_MOST_STEPS):
         values = columns @ coefficients
         weights = values.clamp(0, bound)
-        gradient = weights @ columns / len(columns) - goal + ridge * coefficients
+        gradient = (mass * weights) @ columns - goal + ridge * coefficients
         if gradient.norm() < _TOLERANCE:
             return coefficients
-        hessian = gram(columns[weights == values].T) / len(columns) + torch.diag(ridge + 1e-12)
+        free = weights == values
+        hessian = gram(columns[free].mul_(mass[free, None].sqrt()).T) + torch.diag(ridge + 1e-12)
         step = torch.linalg.solve(hessian, gradient)
         moved = columns @ step
         for length in lengths:  # the dual is convex, so it has fallen if its slope is still downhill
-            change = ((values - length * moved).clamp(0, bound) - weights) @ moved / len(columns)
+            change = ((values - length * moved).clamp(0, bound) - weights) @ (mass * moved)
             if change + (gradient - length * ridge * step) @ step >= -1e-6 * (gradient @ step):
                 break
         coefficients = coefficients - length * step

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..preprocessing.scaling import Scaling
-from ..runtime.randomness import random_stream, shuffled
+from ..runtime.randomness import random_stream
 from ..state import frozen_copy, saved_as
+from .logistic import Block
 from .samples import FOLDS, Samples
 
 _BATCH = 256
@@ -19,6 +19,7 @@ _PATIENCE = 5  # rounds without a better validation loss
 _MOST_ROUNDS = 100
 _STEPS_PER_ROUND = (10, 200)  # an epoch, within these limits
 _VALIDATION_ROWS = 10_000
+_VALIDATION_PERIOD = 7  # one group in this many is for validation, up to about the rows above
 
 
 @saved_as("NetworkScore")
@@ -34,42 +35,49 @@ class NetworkScore:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def cross_fit(
-    network: nn.Module, samples: Samples, units: Scaling, learning_rate: float, seed: int
-) -> tuple[NetworkScore, Tensor]:
+def cross_fit(network: nn.Module, samples: Samples, learning_rate: float, seed: int) -> tuple[NetworkScore, Tensor]:
     """Copies of the network trained on all folds but one, and held-out scores of the source and then the target."""
-    n, m, device = len(samples.source), len(samples.target), samples.source.device
+    device = samples.source.rows.device
     samples.require(2 * FOLDS, "a network")
-    u = torch.cat(
-        [units(part).to(_dtype(network)) for rows in (samples.source, samples.target) for part in rows.split(4096)]
-    )
+    u = torch.cat([samples.units(part).to(_dtype(network)) for sample in samples for part in sample.rows.split(4096)])
     _check(frozen_copy(network, device), u[:2])
-    labels = (torch.arange(n + m, device=device) >= n).double()
+    block = Block(u, *samples.labels_and_weights())
     random = random_stream(seed, "training")
-    # Dealing each sample out in turn gives every fold, and every tenth within it, the same share of target rows.
-    order = torch.cat([shuffled(n, random, device), n + shuffled(m, random, device)])
-    fold, scores, networks = torch.arange(n + m, device=device) % FOLDS, torch.empty_like(labels), []
+    # Dealing each sample out in turn gives every fold, and its validation rows, the same share of the target.
+    places = torch.cat([sample.places(random) for sample in samples])
+    period = max(_VALIDATION_PERIOD, len(u) // _VALIDATION_ROWS)
+    scores = torch.empty_like(block.labels)
+    networks = []
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # dropout has no generator of its own
         (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
             seed
         )
         for number in range(FOLDS):
-            trained = _train(copy.deepcopy(network).to(device), u, labels, order[fold != number], learning_rate, random)
+            held = places % FOLDS == number
+            checks = places % period == (number + 1) % FOLDS
+            training, validation = (~held & ~checks).nonzero()[:, 0], (~held & checks).nonzero()[:, 0]
+            if not (len(training) and len(validation)):  # with very few groups
+                training = validation = (~held).nonzero()[:, 0]
+            trained = _train(copy.deepcopy(network).to(device), block, training, validation, learning_rate, random)
             networks.append(frozen_copy(trained, device))
-            scores[order[fold == number]] = _outputs(networks[-1], u[order[fold == number]])
+            scores[held] = _outputs(networks[-1], u[held])
     return NetworkScore(tuple(networks)), scores
 
 
 def _train(
-    network: nn.Module, u: Tensor, labels: Tensor, rows: Tensor, learning_rate: float, random: np.random.Generator
+    network: nn.Module,
+    block: Block,
+    training: Tensor,
+    validation: Tensor,
+    learning_rate: float,
+    random: np.random.Generator,
 ) -> nn.Module:
-    """AdamW on most of ``rows``, stopped early on the rest."""
-    checks = torch.arange(len(rows), device=rows.device) % max(7, len(rows) // _VALIDATION_ROWS) == 0
-    training, validation = rows[~checks], rows[checks]
-    offset = float(labels.mean().logit())
+    """AdamW on the ``training`` rows of the block, stopped early on the ``validation`` rows."""
+    u, labels, weights = block
+    offset = float((weights[training] @ labels[training] / weights[training].sum()).logit(1e-9))
 
     def loss(index: Tensor) -> Tensor:
-        return binary_cross_entropy_with_logits(_outputs(network, u[index]) + offset, labels[index])
+        return binary_cross_entropy_with_logits(_outputs(network, u[index]) + offset, labels[index], weights[index])
 
     optimiser = torch.optim.AdamW(network.parameters(), learning_rate)
     best, best_round, lowest = copy.deepcopy(network.state_dict()), 0, math.inf

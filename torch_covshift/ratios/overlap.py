@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ..errors import OverlapWarning
-from ..preprocessing.scaling import Scaling
 from .samples import Samples
 
 _ROWS = 5_000  # of each sample, for the test of single features
 _QUERIES = 500  # for the test of whole rows
 _GAP = 0.2  # source deviations between a value and the nearest source value, beyond which it is uncovered
-_NOTABLE = 0.05  # the share of uncovered target values from which a feature is named
+_NOTABLE = 0.05  # the share of uncovered target values from which a continuous feature is named
+_RAREST = 0.005  # the same for a discrete one
+_MOST_LEVELS = 12  # of a discrete feature
 _POOR = 0.75
 _MOST_NAMED = 10
 
@@ -44,40 +45,51 @@ def listed(names: tuple[str, ...]) -> str:
     return ", ".join(map(repr, names[:_MOST_NAMED])) + rest
 
 
-def measure_overlap(samples: Samples, units: Scaling) -> Overlap:
-    return overlap_by_feature(samples, units)[0]
-
-
-def overlap_by_feature(samples: Samples, units: Scaling) -> tuple[Overlap, Tensor]:
+def measure_overlap(samples: Samples) -> tuple[Overlap, Tensor]:
     """The overlap, and each feature's (d,) share of target values that are far from every source value."""
     few = samples.at_most(_ROWS)
-    source, target = units(few.source), units(few.target)
-    outside, by_chance = _far_values(source.T.contiguous(), target.T.contiguous())
-    shares = outside.double().mean(1)
-    noise = ((by_chance + 1 / len(source)) * (1 / len(source) + 1 / len(target))).sqrt()
+    source, target = (samples.units(sample.rows) for sample in few)
+    outside, by_chance, levels = _far_values(source.T.contiguous(), target.T.contiguous(), few.source.codes)
+    shares = few.target.mean(outside.T.double())
+    n, m = (sample.group_count for sample in few)
+    noise = ((by_chance + 1 / n) * (1 / n + 1 / m)).sqrt()
     deviations = 4 + math.sqrt(2 * math.log(len(shares)))  # the largest of many shares is high by chance
-    lacking = shares - by_chance > (deviations * noise).clamp_min(_NOTABLE)
-    covered = ~outside[lacking].any(0)
+    margin = (deviations * noise).clamp_min(_NOTABLE)
+    # A discrete feature has no tails to explain a new value, and a constant one needs no test.
+    margin = margin.where(levels > _MOST_LEVELS, deviations * noise).where(levels > 1, 0).clamp_min(_RAREST)
+    lacking = shares - by_chance > margin
+    covered = ~(outside & lacking[:, None]).any(0)
     step = -(-len(target) // _QUERIES)
-    near = ~_far_rows(source, target[::step])[covered[::step]]
-    share = float(covered.double().mean()) * (float(near.double().mean()) if len(near) else 1.0)
+    mass = few.target.weights[::step] * covered[::step]
+    near = (mass @ (~_far_rows(source, target[::step], few.source.codes)).double() / mass.sum()).nan_to_num(1)
     order = shares.argsort(descending=True, stable=True)
-    names = samples.names
-    return Overlap(share, tuple(names[index] for index in order[lacking[order]].tolist())), shares
+    named = tuple(samples.names[index] for index in order[lacking[order]].tolist())
+    return Overlap(float(few.target.mean(covered.double()) * near), named), shares
 
 
-def _far_values(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """For (d, n) and (d, m): which target values have no source value near, and the same share within the source."""
+def _far_values(source: Tensor, target: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For source values (d, n) in ``groups`` (n,), and target values (d, m):
+
+    (d, m) whether a target value has no source value near; (d,) the share of source values that have none of another
+    group near; and (d,) the number of distinct source values.
+    """
     gap = _GAP * source.std(1, correction=0, keepdim=True) + 1e-9
+    values, order = source.sort(1)
     ends = torch.full_like(gap, torch.inf)
-    ordered = torch.cat([-ends, source.sort(1).values, ends], 1)
+    ordered = torch.cat([-ends, values, ends], 1)
     outside = ordered.gather(1, torch.searchsorted(ordered, target - gap)) > target + gap
-    wide = ordered.diff() > gap
-    return outside, (wide[:, 1:] & wide[:, :-1]).double().mean(1)
+    # Sorted values form runs of one group. The nearest values of other groups lie just before and just after a run.
+    edge = torch.ones_like(gap, dtype=torch.bool)
+    changes = groups[order].diff() != 0
+    below = ordered[:, :-2].where(torch.cat([edge, changes], 1), -torch.inf).cummax(1).values
+    above = ordered[:, 2:].where(torch.cat([changes, edge], 1), torch.inf).flip(1).cummin(1).values.flip(1)
+    lonely = (values - below > gap) & (above - values > gap)
+    return outside, lonely.double().mean(1), 1 + (values.diff() > 0).sum(1)
 
 
-def _far_rows(source: Tensor, target: Tensor) -> Tensor:
-    """Which target rows are farther from the source than nearly all source rows are from their neighbours."""
-    own = torch.cdist(source[:: -(-len(source) // _QUERIES)], source)
-    own = own.masked_fill_(own < 1e-5, torch.inf).amin(1)  # a row's copies are not its neighbours
+def _far_rows(source: Tensor, target: Tensor, groups: Tensor) -> Tensor:
+    """Which target rows are farther from the source than nearly all source rows are from another group's rows."""
+    step = -(-len(source) // _QUERIES)
+    own = torch.cdist(source[::step], source)
+    own = own.masked_fill_((own < 1e-5) | (groups[::step, None] == groups), torch.inf).amin(1)  # nor do copies count
     return torch.cdist(target, source).amin(1) > 1.25 * own.quantile(0.99, interpolation="higher")

@@ -1,56 +1,131 @@
-"""A source and a target sample: checked together, and brought to common units."""
+"""A source and a target sample, with what is known of how their rows depend on one another."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import Columns, Data, as_features, column_names
-from ..preprocessing.scaling import Scaling, pooled_scaling
+from ..inputs import numbered
+from ..preprocessing.scaling import Scaling
 from ..runtime.randomness import random_stream, shuffled
 
 FOLDS = 5
 
-_SUMMARY_ROWS = 10_000  # of each sample: enough for its quantiles and spread
+_FEW_GROUPS = 30  # evidence from this many groups has tails so much heavier than normal that it counts half
 _BLOCK_VALUES = 2**21
 
 
 @dataclass(frozen=True)
-class Samples:
-    source: Tensor  # (n, d)
-    target: Tensor  # (m, d), on the same device and in the same dtype
-    columns: Columns
+class Sample:
+    """Weighted rows. Those of one group may depend on one another, and those of different groups do not."""
+
+    rows: Tensor  # (n, d)
+    weights: Tensor  # (n,), positive; they add up to the effective sample size
+    groups: Tensor | None  # (n,) codes that count from 0; None if each row stands alone
+
+    @classmethod
+    def of(cls, rows: Tensor, weights: Tensor, groups: Tensor | None = None) -> Self:
+        """From weights on any scale, and any integers as groups. One group alone leaves nothing to hold out."""
+        weights = weights / weights.max()
+        if groups is not None:
+            groups = numbered(groups)
+            groups = groups if 0 < int(groups.max()) < len(rows) - 1 else None
+        return cls(rows, weights * (weights.sum() / weights.square().sum()), groups)
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.columns or tuple(f"column {index}" for index in range(self.source.shape[1]))
+    def codes(self) -> Tensor:
+        """(n,): the group of each row, even where it stands alone."""
+        return torch.arange(len(self), device=self.rows.device) if self.groups is None else self.groups
+
+    @property
+    def group_count(self) -> int:
+        return len(self) if self.groups is None else int(self.groups.max()) + 1
+
+    def take(self, index: Tensor | slice) -> Self:
+        return self.of(self.rows[index], self.weights[index], None if self.groups is None else self.groups[index])
+
+    def at_most(self, size: int, random: np.random.Generator) -> Self:
+        return self if len(self) <= size else self.take(shuffled(len(self), random, self.rows.device)[:size])
+
+    def places(self, random: np.random.Generator) -> Tensor:
+        """(n,): the place of each row's group in a random order of the groups."""
+        return shuffled(self.group_count, random, self.rows.device)[self.codes]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean of values (n,) or (n, k)."""
+        return self.weights @ values / self.weights.sum()
+
+    def variance_of_mean(self, values: Tensor) -> Tensor:
+        """(k,): the squared standard error of the `mean` of values (n, k), from its spread between groups."""
+        parts = (values - self.mean(values)) * (self.weights / self.weights.sum())[:, None]
+        count = self.group_count
+        if self.groups is not None:
+            parts = totals(parts, self.groups, count)
+        return parts.square().sum(0) * (count / max(1, count - 1))
+
+    def design_effects(self, values: Tensor) -> Tensor:
+        """(k,): how many times groups raise the variance of the mean of each column of values (n, k); at least 1."""
+        if self.groups is None:
+            return torch.ones_like(values[0])
+        alone = replace(self, groups=None).variance_of_mean(values)
+        return (self.variance_of_mean(values) / alone).nan_to_num(1).clamp_min(1)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Both samples, on one device and in one dtype. Iterating gives the source and then the target."""
+
+    source: Sample
+    target: Sample
+    units: Scaling  # to median 0 and variance 1 over both
+    names: tuple[str, ...]  # of the columns
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter((self.source, self.target))
+
+    @property
+    def grouped(self) -> bool:
+        return any(sample.groups is not None for sample in self)
+
+    @property
+    def caution(self) -> float:
+        """How many times more evidence of a shift is asked for, because a sample has few independent rows."""
+        return 1 + _FEW_GROUPS / min(sample.group_count for sample in self)
+
+    @property
+    def log_odds(self) -> float:
+        """That a row of which nothing is known belongs to the target."""
+        return math.log(self.target.weights.sum() / self.source.weights.sum())
+
+    def labels_and_weights(self) -> tuple[Tensor, Tensor]:
+        """(n + m,) each, for the source and then the target, whose rows have the label 1."""
+        weights = torch.cat([self.source.weights, self.target.weights])
+        return (torch.arange(len(weights), device=weights.device) >= len(self.source)).double(), weights
 
     def require(self, count: int, user: str) -> None:
-        for name, rows in (("source", self.source), ("target", self.target)):
-            if len(rows) < count:
-                raise ValueError(f"{name} has {len(rows)} rows, but {user} needs at least {count} for its folds")
+        for name, sample in zip(("source", "target"), self):
+            if len(sample) < count:
+                raise ValueError(
+                    f"{name} has {len(sample)} rows, not counting copies, but {user} needs {count} for its folds"
+                )
 
-    def at_most(self, size: int, seed: int = 0) -> "Samples":
+    def at_most(self, size: int, seed: int = 0) -> Self:
         """Up to ``size`` random rows of each."""
         random = random_stream(seed, "subsample")
-        return Samples(subsample(self.source, size, random), subsample(self.target, size, random), self.columns)
+        return replace(self, source=self.source.at_most(size, random), target=self.target.at_most(size, random))
 
 
-def as_samples(source: Data, target: Data) -> Samples:
-    """Both samples in the coarser of their dtypes, or else rounding alone would tell them apart."""
-    columns, x = column_names(source), as_features(source, "source").detach()
-    z = as_features(target, "target", columns=columns, width=x.shape[1]).detach()
-    for name, rows in (("source", x), ("target", z)):
-        if len(rows) == 0:
-            raise ValueError(f"{name} has no rows")
-    dtype = x.dtype if x.dtype == z.dtype else torch.float32
-    return Samples(x.to(dtype), z.to(x.device, dtype), columns)
-
-
-def deal(count: int, random: np.random.Generator, device: torch.device) -> Tensor:
-    """A random fold for each row, with the folds as even as can be."""
-    return shuffled(count, random, device) % FOLDS
+def totals(values: Tensor, codes: Tensor, count: int) -> Tensor:
+    """(count, ...): the sum of the values (n, ...) that have each of the codes (n,)."""
+    # Unlike index_add_, this adds in a fixed order on CUDA.
+    return values.new_zeros(count, *values.shape[1:]).index_put_((codes,), values, accumulate=True)
 
 
 def subsample(rows: Tensor, size: int, random: np.random.Generator) -> Tensor:
@@ -60,8 +135,3 @@ def subsample(rows: Tensor, size: int, random: np.random.Generator) -> Tensor:
 def blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
     """Runs of rows that stay small when each row grows to ``width`` values."""
     return rows.split(max(1024, _BLOCK_VALUES // width))
-
-
-def common_units(samples: Samples) -> Scaling:
-    few = samples.at_most(_SUMMARY_ROWS)
-    return pooled_scaling(few.source, few.target)

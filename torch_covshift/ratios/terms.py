@@ -37,7 +37,7 @@ class Ranks:
 
 @saved_as("ClassifierTerms")
 @dataclass(frozen=True)
-class Design:
+class Terms:
     """Rows in common units (n, d) to (n, columns): 1, then each curve for every feature, products, kernel features."""
 
     curves: int
@@ -60,10 +60,10 @@ class Design:
             curves += [torch.cos(rank * (math.pi * k)) / k for k in range(1, self.curves - 2)]
         return curves
 
-    def groups(self) -> Tensor:
-        """(groups, columns - 1), 1 where a column after the first takes a share of a group's prior variance.
+    def families(self) -> Tensor:
+        """(families, columns - 1), 1 where a column after the first takes a share of a family's prior variance.
 
-        Each kind of term has a group, for shifts spread thinly over many features, and each feature has its own.
+        Each kind of term is a family, for shifts spread thinly over many features, and each feature has its own.
         """
         (width, axes), device = self.axes.shape, self.axes.device
         sizes = [width, width, width * (self.curves > 2), width * max(0, self.curves - 3)]
@@ -75,8 +75,8 @@ class Design:
         return ((labels == kind) | (labels == own)).double()
 
 
-def build_design(u: Tensor, seed: int) -> Design:
-    """The design for the rows of both samples, in common units."""
+def build_terms(u: Tensor, seed: int) -> Terms:
+    """The terms for the rows of both samples, in common units."""
     width = u.shape[1]
     variances, axes = torch.linalg.eigh(torch.atleast_2d(u.T.cov()))
     variances, axes = variances[-_PRODUCT_AXES:], axes[:, -_PRODUCT_AXES:]
@@ -84,7 +84,7 @@ def build_design(u: Tensor, seed: int) -> Design:
     curves = max(2, min(_MOST_CURVES, _CURVE_COLUMNS // width))
     kernel, centers = RBF(0.6 * math.sqrt(width)), subsample(u, _CENTERS, random_stream(seed, "centers"))
     basis = Nystrom(kernel, centers=centers).fit(centers).state.basis
-    return Design(curves, _fit_ranks(u), axes, basis)
+    return Terms(curves, _fit_ranks(u), axes, basis)
 
 
 def _fit_ranks(u: Tensor) -> Ranks:
