@@ -12,7 +12,7 @@ import torch_covshift as cs
 from tests.reference import problem, relative_error
 from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
-from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, preconditioning
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, costs
 from torch_covshift.state import Model
 
 PENALTIES = [1e-4, 1e-3, 1e-2]
@@ -66,7 +66,7 @@ def sobolev(x, y, weights, target):
 @case(cs.KernelRidge)
 def sparse_preconditioner(x, y, weights, target):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(preconditioning._SPARSE_ROW_COST, x.device.type, -1e9)
+        patch.setitem(costs.SPARSE_ROW_COST, x.device.type, -1e9)
         return ridge(Matern(0.5), ConjugateGradient(max_rank=20), x, y, weights, target)
 
 

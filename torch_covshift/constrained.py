@@ -5,7 +5,6 @@ that holds it. Fits are analytic in the log of the penalty, so a second path, at
 gives all fits within it by interpolation: outputs share the solves although each has a penalty of its own.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,21 +17,21 @@ from torch import Tensor, nn
 
 from .errors import ConvergenceError
 from .inputs import Data, positive_number
-from .kernels.base import check_kernel
+from .kernel_model import KernelModel, RidgeFit
 from .kernels.pairs import diagonal
-from .ridge import KernelModel, RidgeFit
-from .rows import Rows, as_rows
+from .rows import as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
-from .solvers import Solution, Solver
-from .state import frozen_copy, saved_as
+from .solvers import Prepared, Problem, Solution, Solver
+from .solvers.dual.base import LARGEST_RESIDUAL
+from .solvers.variances import Evidence
+from .state import saved_as
 
 _NODES = chebyshev.chebpts2(12)  # poles lie pi from the real log penalties, so each node gains a factor of 5.6
 _DECADES_PER_PATH = 3  # more would ask iterative solvers for needlessly small penalties
 _LOSS_GAP = 1e-10  # of the labels' mean square: a fit this close to the least loss is final
 _FLAT = 1e-7  # a relative growth of |f|^2 over a decade that counts as none
 _ROUNDING = 1e-9  # of the mean of w k(x, x): a solve that fails below this penalty has met the limit of float64
-_LARGEST_RESIDUAL = 1e-4
 
 
 @saved_as("ConstrainedRegression")
@@ -64,19 +63,41 @@ class ConstrainedRegression(KernelModel):
         """Takes what `KernelRidge.fit` does: x (n, d), y (n,) or (n, k), and weights (n,)."""
         radius, rows = positive_number(self.radius, "radius"), as_rows(x, y, weights, device, Team(group))
         rows.team.agree("the radius", radius)
-        search = _Search(
-            lambda penalties: self._solve(rows, penalties, x_target).solution,
-            radius,
-            *_mean_squares(frozen_copy(self.kernel, rows.device), rows, self.intercept),
-        )
-        solution, penalties = _joined(search.run())
-        self.state = RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
+        problem = self._problem(rows, [1.0], x_target)
+        paths = _Paths(problem, self._prepare)
+        solution, penalties = _joined(_Search(paths.solve, radius, *_mean_squares(problem)).run())
+        self.state = RidgeFit.of(replace(problem, penalties=penalties), solution, paths.evidence())
         return self
 
     @property
     def penalty(self) -> Tensor:
         """For each output, the penalty at which `KernelRidge` gives this fit; near 0 if the radius does not bind."""
         return self._shaped(self.solution.intercepts.new_tensor([self.state.penalties]))
+
+    def _shaped_variances(self, variances: Tensor) -> Tensor:
+        """Each output has its own penalty, and so its own variance."""
+        return self._shaped(variances[None])
+
+
+class _Paths:
+    """Solves the problem for one set of penalties after another, sharing the kernel matrix or the features."""
+
+    def __init__(self, problem: Problem, prepare: Callable[[Problem], Prepared]) -> None:
+        self._problem = problem
+        self._prepare = prepare
+        self._prepared: Prepared | None = None
+
+    def solve(self, penalties: Sequence[float]) -> Solution:
+        with self._problem.rows.team.in_step():
+            if self._prepared is None:
+                self._prepared = self._prepare(replace(self._problem, penalties=tuple(penalties)))
+            else:
+                self._prepared = self._prepared.at(penalties)
+            return self._prepared.solve()
+
+    def evidence(self) -> Evidence:
+        assert self._prepared is not None
+        return self._prepared.evidence()
 
 
 class _Fit(NamedTuple):
@@ -92,7 +113,10 @@ class _Search:
     def __init__(
         self, solve: Callable[[Sequence[float]], Solution], radius: float, label_squares: list[float], level: float
     ) -> None:
-        self.solve, self.radius, self.label_squares, self.level = solve, radius, label_squares, level
+        self.solve = solve
+        self.radius = radius
+        self.label_squares = label_squares
+        self.level = level
 
     def run(self) -> list[_Fit]:
         fits: dict[int, _Fit] = {}
@@ -119,7 +143,7 @@ class _Search:
             penalties = [penalty / 10**step for step in range(1, decades + 1)]
             try:
                 path = self.solve(penalties)
-                if not path.iterations and not path.residual <= _LARGEST_RESIDUAL:
+                if not path.iterations and not path.residual <= LARGEST_RESIDUAL:
                     raise ConvergenceError(f"the residual is {path.residual:.1e} at penalty {penalties[-1]:.1e}")
             except ConvergenceError:
                 if decades > 1:
@@ -160,14 +184,14 @@ def _within_decade(lowest: float, places: np.ndarray) -> np.ndarray:
     return lowest * 10 ** ((places + 1) / 2)
 
 
-def _mean_squares(kernel: nn.Module, rows: Rows, intercept: bool) -> tuple[list[float], float]:
+def _mean_squares(problem: Problem) -> tuple[list[float], float]:
     """The means of w (y - b)^2 for each output, with the best constant b, and of w k(x, x)."""
+    rows = problem.rows
     labels, level = torch.zeros_like(rows.label_mean), rows.label_mean.new_zeros(1)
     with rows.team.together():
         for x, y, weights in rows:
-            check_kernel(kernel, x)
-            labels += weights @ (y - rows.label_mean * intercept).square()
-            level += weights @ diagonal(kernel, x.double())
+            labels += weights @ (y - problem.label_offset).square()
+            level += weights @ diagonal(problem.kernel, x.double())
     return (rows.team.sum(labels) / rows.count).tolist(), float(rows.team.sum(level)) / rows.count
 
 
@@ -193,6 +217,6 @@ def _joined(fits: list[_Fit]) -> tuple[Solution, tuple[float, ...]]:
         residual=max(part.residual for part in parts),
         iterations=max(part.iterations for part in parts),
         converged=all(part.converged for part in parts),
-        dtype=functools.reduce(torch.promote_types, [part.dtype for part in parts]),
+        history=max((part.history for part in parts), key=len),
     )
     return solution, penalties

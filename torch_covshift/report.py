@@ -10,7 +10,6 @@ from .ratios import Diagnostics
 from .search.candidates import Choice, Weighting
 from .search.ensemble import Outcome
 from .solvers import Solver
-from .solvers.feature_space import FeatureSolver
 from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
@@ -51,7 +50,7 @@ class Report:
             kernels=tuple(member.choice for member in outcome.ensemble.members),
             forced_penalty=forced_penalty,
             solver=type(solver).__name__ + "".join(sizes),
-            approximate=isinstance(solver, FeatureSolver),
+            approximate=solver.approximate,
             held_rows=len(outcome.residuals),
             leave_one_out=isinstance(outcome.held, slice),
             target_error=outcome.target_error,

@@ -1,116 +1,31 @@
 """Weighted kernel ridge regression, for one penalty or a path of them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .inputs import Columns, Data, as_features, as_penalties, like_input, positive_number
-from .kernels.base import as_kernel, check_kernel
+from .inputs import Data, as_features, as_labels, positive_number
+from .kernel_model import KernelModel, RidgeFit, Workspace
 from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
-from .solvers import Exact, Problem, Solution, Solver
-from .solvers.probes import without_outliers
-from .state import Model, fingerprint, frozen_copy, saved_as
-
-_FLOAT32_PREDICTION_ERROR = 1e-4
-
-
-@saved_as("RidgeFit")
-@dataclass(frozen=True)
-class RidgeFit:
-    solution: Solution
-    penalties: tuple[float, ...]
-    label_shape: tuple[int, ...]  # () or (k,)
-    width: int
-    columns: Columns
-
-
-class KernelModel(Model[RidgeFit]):
-    """A fitted f(x) + b. Subclasses say how it is fitted, and may keep the leading dimension over penalties."""
-
-    def __init__(self, kernel: nn.Module, solver: Solver | None, intercept: bool) -> None:
-        super().__init__()
-        if not isinstance(solver, Solver | None):
-            raise TypeError(f"solver must be None or an instance such as solvers.Cholesky(), not {solver!r}")
-        self.kernel, self.solver, self.intercept = as_kernel(kernel), solver, bool(intercept)
-
-    def forward(self, x: Data) -> Tensor:
-        """Predictions for x (q, d), on the model's device and in the dtype of x; differentiable in x."""
-        state = self.state
-        if torch.compiler.is_exporting():
-            return self._shaped(state.solution(x if x.ndim == 2 else x[:, None]).movedim(1, 0)).to(x.dtype)
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(x)  # tracing would store the whole kernel block
-        with full_precision():
-            x = as_features(x, columns=state.columns, width=state.width).to(state.solution.centers.device)
-            return self._shaped(state.solution(x).movedim(1, 0)).to(x.dtype)
-
-    @torch.no_grad()
-    def predict(self, x: Data) -> Any:
-        """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise."""
-        return like_input(self(x), x)
-
-    @property
-    def solution(self) -> Solution:
-        """How the solve went: ``residual`` (true and relative), ``iterations`` and ``converged``."""
-        return self.state.solution
-
-    @property
-    def coefficients(self) -> Tensor:
-        """The weights of k(., z) at ``solution.centers``, which for an exact kernel solve are the training rows."""
-        return self._shaped(self.solution.coefficients.movedim(1, 0))
-
-    @property
-    def bias(self) -> Tensor:
-        """The intercept b."""
-        return self._shaped(self.solution.intercepts)
-
-    @property
-    def hilbert_norm(self) -> Tensor:
-        """|f| in the kernel's Hilbert space, for each output."""
-        return self._shaped(self.solution.hilbert_norms)
-
-    def _shaped(self, values: Tensor) -> Tensor:
-        """From (penalties, ..., outputs) to the shape that the labels suggest."""
-        return (values if self.state.label_shape else values[..., 0])[0]
-
-    @torch.no_grad()
-    @full_precision()
-    def _solve(
-        self,
-        rows: Rows,
-        penalties: Iterable[float],
-        x_target: Data = None,
-        start: Data = None,
-        leave_one_out: bool = False,
-    ) -> RidgeFit:
-        with rows.team.together():
-            penalties = as_penalties(penalties)
-            kernel = frozen_copy(self.kernel, rows.device)
-            for x, _, _ in rows:
-                check_kernel(kernel, x)
-            target = None if x_target is None else rows.as_features(x_target, "x_target")
-            first = None if start is None else _padded_start(start, rows)
-        problem = Problem(kernel, rows, penalties, self.intercept, leave_one_out, target, first)
-        solver = self.solver or Exact()
-        if rows.team.size > 1:
-            _require_agreement(problem, solver)
-        with rows.team.in_step():
-            solution = solver.solve(problem)
-        if rows.dtype == torch.float32 and _survives_float32(solution, without_outliers(rows.examples)):
-            solution = replace(solution, dtype=torch.float32)
-        return RidgeFit(solution, penalties, rows.label_shape, rows.width, rows.columns)
+from .solvers import Prepared, Problem, Solution, Solver
+from .solvers.base import Callback
+from .solvers.dual.base import RowWeights
+from .state import frozen_copy, saved_as
 
 
 @saved_as("KernelRidge")
 class KernelRidge(KernelModel):
-    """Minimises (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2, where scikit-learn's alpha is n * penalty.
+    """Minimises (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2.
 
-    ``solver=None`` picks the fastest exact solver. ``intercept=False`` fixes b at 0.
+    kernel: one from `kernels`, or any module with ``forward(x, z)``.
+    penalty: default 1e-3. scikit-learn's alpha is n times this.
+    solver: one from `solvers`. The default None picks the fastest exact one.
+    intercept: whether b is free, which is the default, rather than 0.
     """
 
     def __init__(
@@ -119,6 +34,8 @@ class KernelRidge(KernelModel):
         super().__init__(kernel, solver, intercept)
         self.penalty = positive_number(penalty, "penalty")
 
+    @torch.no_grad()
+    @full_precision()
     def fit(
         self,
         x: Data,
@@ -127,22 +44,95 @@ class KernelRidge(KernelModel):
         *,
         x_target: Data = None,
         start: Data = None,
+        callback: Callback | None = None,
+        keep: bool = False,
         device: torch.device | str | None = None,
         group: Any = None,
     ) -> Self:
-        """Fit x (n, d), y (n,) or (n, k) and weights (n,), or without y an iterable of (x, y[, weights]) batches.
+        """Fit the rows, and return the model.
 
-        ``x_target`` guides the centres of `solvers.Nystrom`. ``start`` holds earlier coefficients of the leading
-        rows, for conjugate gradients to begin from. ``device`` is where to compute, by default that of x. With a
-        torch.distributed ``group``, each rank passes its own rows and all get the model of all rows.
+        x: (n, d), or without y an iterable of (x, y) or (x, y, weights) batches.
+        y: (n,) or (n, k).
+        weights: (n,), used as given; default ones.
+        x_target: (q, d), rows at which you will predict. Iterations watch them, and Nyström may draw centres from them.
+        start: earlier ``coefficients``, for an iterative solver to begin from. They belong to the leading rows.
+        callback: called with (iteration, relative residual) after each iteration. Returning True stops the fit.
+        keep: whether to keep the factor or preconditioner for `refit` and `resume` even if it is large.
+        device: where to compute; default that of x.
+        group: a torch.distributed group, whose processes each pass their own rows and all get the model of all rows.
         """
-        self.state = self._solve(as_rows(x, y, weights, device, Team(group)), [self.penalty], x_target, start)
+        rows = as_rows(x, y, weights, device, Team(group))
+        with rows.team.together():
+            first = _checked_start(start, len(rows.label_mean), rows)
+            _check_callback(callback)
+        problem = self._problem(rows, [self.penalty], x_target)
+        if keep or callback is not None:
+            problem = problem.owning_its_rows()
+        self.release()  # so that two factors are never held at once
+        prepared = self._prepare(problem, start is None, callback is None)
+        with rows.team.in_step():
+            solution = prepared.solve(None, first, callback)
+            self.state = RidgeFit.of(problem, solution, prepared.evidence())
+        stopped = callback is not None and not solution.converged
+        if rows.team.size == 1 and (keep or stopped or prepared.worth_keeping):
+            self._derived = Workspace(prepared)
         return self
+
+    @torch.no_grad()
+    @full_precision()
+    def refit(self, y: Data, *, start: Data = None, callback: Callback | None = None) -> Self:
+        """Fit new labels y (n,) or (n, k) to the rows, weights, kernel and penalty of the last fit, reusing its factor.
+
+        An exact fit holds its rows, so it makes the factor again if it has none. Others need ``fit(..., keep=True)``.
+        ``start`` and ``callback`` are as in `fit`.
+        """
+        _check_callback(callback)
+        prepared = self._workspace.prepared or self._prepared_again()
+        rows = prepared.problem.rows
+        labels = as_labels(y, rows.examples[:1].expand(rows.count, -1)).detach()
+        columns = labels.reshape(rows.count, -1).clone()
+        first = _checked_start(start, columns.shape[1], rows)
+        self._adopt(prepared, prepared.solve(columns, first, callback), columns, tuple(labels.shape[1:]))
+        return self
+
+    @torch.no_grad()
+    @full_precision()
+    def resume(self, callback: Callback | None = None) -> Self:
+        """Go on with a fit that its callback or ``max_iter`` stopped. ``solution.history`` and the count carry on."""
+        _check_callback(callback)
+        before, workspace = self.solution, self._workspace
+        if before.converged:
+            return self
+        if workspace.prepared is None:
+            raise ValueError(
+                "this model no longer holds its labels: go on with fit(x, y, weights, start=model.coefficients)"
+            )
+        counted = callback and (lambda iteration, residual: callback(before.iterations + iteration, residual))
+        solution = workspace.prepared.solve(workspace.labels, before.coefficients[:, 0], counted)
+        history = before.history + solution.history
+        solution = replace(solution, history=history, iterations=len(history))
+        self._adopt(workspace.prepared, solution, workspace.labels, self.state.label_shape)
+        return self
+
+    def _adopt(self, prepared: Prepared, solution: Solution, labels: Tensor | None, shape: tuple[int, ...]) -> None:
+        """Take a new solution on the same rows, whose variances stay as they are."""
+        problem, before, variances = prepared.problem, self.state, self._workspace.variances
+        fit = RidgeFit.of(problem if labels is None else problem.relabelled(labels), solution, before.evidence)
+        self.state = replace(fit, label_shape=shape, columns=before.columns)
+        self._derived = Workspace(prepared, labels, variances)
+
+    def _prepared_again(self) -> Prepared:
+        state = self.state
+        if not isinstance(state.evidence, RowWeights):
+            raise ValueError("this model does not hold its rows and weights: call fit(..., keep=True) before refit")
+        weights = state.evidence.weights
+        rows = as_rows(state.solution.centers, torch.zeros_like(weights), weights)
+        return self._prepare(Problem(state.solution.kernel, rows, state.penalties, state.evidence.intercept))
 
 
 @saved_as("RidgePath")
 class RidgePath(KernelModel):
-    """The fits of `ridge_path`. Predictions and attributes have a leading dimension over the penalties."""
+    """The fits of `ridge_path`. Predictions, variances and attributes have a leading dimension over the penalties."""
 
     def __init__(self, kernel: nn.Module, solver: Solver | None = None, intercept: bool = True) -> None:
         super().__init__(kernel, solver, intercept)
@@ -177,7 +167,12 @@ class RidgePath(KernelModel):
     def _shaped(self, values: Tensor) -> Tensor:
         return values if self.state.label_shape else values[..., 0]
 
+    def _shaped_variances(self, variances: Tensor) -> Tensor:
+        return variances.T
 
+
+@torch.no_grad()
+@full_precision()
 def ridge_path(
     kernel: nn.Module,
     x: Data,
@@ -189,38 +184,33 @@ def ridge_path(
     *,
     leave_one_out: bool = False,
     x_target: Data = None,
+    callback: Callback | None = None,
     device: torch.device | str | None = None,
     group: Any = None,
 ) -> RidgePath:
     """`KernelRidge` for every penalty, sharing factors and kernel passes: ``path(x_new)`` is (len(penalties), q).
 
-    ``leave_one_out`` also computes ``path.loo_residuals``, which every solver but `ConjugateGradient` can.
+    leave_one_out: also compute ``path.loo_residuals``, which every solver but `ConjugateGradient` can; default False.
+
+    The other arguments are those of `KernelRidge` and its ``fit``.
     """
     if not isinstance(penalties, Iterable):
         raise TypeError(f"penalties must be a sequence of numbers, not {penalties!r}")
+    _check_callback(callback)
     path = RidgePath(kernel, solver, intercept)
-    path.state = path._solve(as_rows(x, y, weights, device, Team(group)), penalties, x_target, None, leave_one_out)
+    problem = path._problem(as_rows(x, y, weights, device, Team(group)), penalties, x_target, leave_one_out)
+    prepared = path._prepare(problem, callback is None)
+    with problem.rows.team.in_step():
+        path.state = RidgeFit.of(problem, prepared.solve(callback=callback), prepared.evidence())
     return path
 
 
-def _require_agreement(problem: Problem, solver: Solver) -> None:
-    """Ranks that solved different problems would mix them without a sign, or wait for each other for ever."""
-    options = {name: value for name, value in vars(solver).items() if isinstance(value, str | int | float)}
-    flags = problem.intercept, problem.leave_one_out, problem.target is None, problem.start is None
-    problem.rows.team.agree("the settings of the fit", (problem.penalties, type(solver).__name__, options, flags))
-    problem.rows.team.agree("the kernel or its parameters", fingerprint(problem.kernel))
+def _checked_start(start: Data, outputs: int, rows: Rows) -> Tensor | None:
+    if start is None:
+        return None
+    return as_features(start, "start", width=outputs).detach().to(rows.device, torch.float64)
 
 
-def _padded_start(start: Data, rows: Rows) -> Tensor:
-    first = as_features(start, "start", width=len(rows.label_mean)).detach().to(rows.device, torch.float64)
-    if len(first) > rows.count:
-        raise ValueError(f"start has {len(first)} rows, but x has only {rows.count}")
-    return nn.functional.pad(first, (0, 0, 0, rows.count - len(first)))
-
-
-def _survives_float32(solution: Solution, x: Tensor) -> bool:
-    """Large coefficients of opposite signs can cancel more digits than float32 has."""
-    exact, rounded = (replace(solution, dtype=dtype)(x) for dtype in (torch.float64, torch.float32))
-    return bool(
-        ((exact - rounded).norm(dim=0) <= _FLOAT32_PREDICTION_ERROR * (exact - exact.mean(0)).norm(dim=0)).all()
-    )
+def _check_callback(callback: Callback | None) -> None:
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be None or a function of (iteration, residual), not {callback!r}")

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,7 +81,13 @@ class Rows:
 
         This is priority sampling: important rows are always kept, and the draw does not depend on batches or ranks.
         """
-        random = random_stream(seed, "rows")
+        return self.samples([size], seed, importance)[0]
+
+    def samples(
+        self, sizes: Sequence[int], seed: int, importance: Callable[[Batch], Tensor] = by_weight
+    ) -> list[tuple[Tensor, Tensor]]:
+        """`sample` for several sizes, from one pass."""
+        random, size = random_stream(seed, "rows"), max(sizes)
         random.bit_generator.advance(self.first)  # type: ignore[attr-defined]
         kept: list[Tensor] = []
         for batch in self:
@@ -89,9 +95,12 @@ class Rows:
             best = _highest([scores / noise, scores, batch.x, batch.weights], size + 1)
             kept = _highest([torch.cat(pair) for pair in zip(kept, best)], size + 1) if kept else best
         priority, scores, x, weights = _highest([self.team.gather(part) for part in kept], size + 1)
-        cutoff = priority[size] if len(priority) > size else priority.new_zeros(())
-        size = min(size, int(priority.count_nonzero()))
-        return x[:size], weights[:size] * (cutoff / scores[:size]).clamp_min(1)
+        found, positive = [], int(priority.count_nonzero())
+        for size in sizes:
+            cutoff = priority[size] if len(priority) > size else priority.new_zeros(())
+            taken = slice(min(size, positive))
+            found.append((x[taken], weights[taken] * (cutoff / scores[taken]).clamp_min(1)))
+        return found
 
     def as_features(self, data: Data, name: str) -> Tensor:
         """Other rows with the same columns, on the same device."""

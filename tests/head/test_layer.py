@@ -17,8 +17,8 @@ from tests import reference
 from tests.reference import problem, relative_error
 from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
-from torch_covshift.solvers.conjugate_gradient import DualSystem
-from torch_covshift.solvers.exact import MOST_DENSE_ROWS
+from torch_covshift.solvers.costs import MOST_DENSE_ROWS
+from torch_covshift.solvers.dual.system import RowSystem
 
 EXACT = [None, Cholesky(), ConjugateGradient(), Nystrom(300)]
 APPROXIMATE = [Nystrom(40), Nystrom(40, "uniform", method="cg"), RandomFeatures(51), RandomFeatures(60, method="cg")]
@@ -43,9 +43,12 @@ def test_approximations_are_those_of_kernel_ridge(solver, device):
 
 
 @pytest.mark.parametrize("extra", [0, 1])
-def test_either_side_of_the_dense_limit(extra):
+def test_either_side_of_the_dense_limit(extra, monkeypatch):
+    products, multiply = [], RowSystem.multiply
+    monkeypatch.setattr(RowSystem, "multiply", lambda *arguments: products.append(1) or multiply(*arguments))
     x, y, weights, query = problem(MOST_DENSE_ROWS["cpu"] + extra)
     found = cs.RidgeHead(cs.kernels.RBF())(x, y, query, weights)
+    assert bool(products) == bool(extra)
     assert relative_error(found, reference.ridge(reference.rbf(), x, y, query, 1e-3, weights)) < 1e-3
 
 
@@ -189,7 +192,7 @@ def test_the_graph_is_linear_in_the_rows_and_lets_go_of_the_solver():
 
     def systems():
         gc.collect()
-        return sum(issubclass(type(item), DualSystem) for item in gc.get_objects())
+        return sum(issubclass(type(item), RowSystem) for item in gc.get_objects())
 
     assert saved_values(400, 1e-2)[1] == saved_values(400, 1e-8)[1] >= saved_values(800, 1e-2)[1] / 2
     loss, _ = saved_values(400, 1e-2)

@@ -69,7 +69,6 @@ def run(code):
 def test_no_other_file_makes_private_or_process_wide_calls():
     files = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
     assert CONFINED.search(files.pop(Path(process.__file__)))
-    files.pop(PACKAGE / "head" / "implicit.py", None)
     assert {path.name: found[0] for path, text in files.items() if (found := CONFINED.search(text))} == {}
 
 

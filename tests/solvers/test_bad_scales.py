@@ -8,7 +8,9 @@ from scipy.spatial.distance import cdist
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Polynomial, RationalQuadratic
-from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, conjugate_gradient, preconditioning, probes
+from torch_covshift.rows import as_rows
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, Problem, WeightedKernel, costs
+from torch_covshift.solvers.dual.system import RowSystem
 
 
 def rational_ridge(x, y, query, shift, weights, degree, intercept):
@@ -70,9 +72,9 @@ def test_clusters_far_apart_keep_their_inner_distances(device):
 
 
 def test_the_default_turns_to_cholesky_when_iterations_cost_more(monkeypatch):
-    products, multiply = [], conjugate_gradient.DualSystem.multiply
-    monkeypatch.setattr(conjugate_gradient.DualSystem, "multiply", lambda *a: products.append(1) or multiply(*a))
-    monkeypatch.setattr(conjugate_gradient.DualSystem, "precondition", lambda _, residual, columns: residual)
+    products, multiply = [], RowSystem.multiply
+    monkeypatch.setattr(RowSystem, "multiply", lambda *a: products.append(1) or multiply(*a))
+    monkeypatch.setattr(RowSystem, "precondition", lambda _, residual, columns: residual)
     x, y, weights, query = reference.problem(1600)
     kernel = RBF() + Linear()
     found = cs.KernelRidge(kernel, 1e-8).fit(x, y, weights)(query)
@@ -83,7 +85,7 @@ def test_the_default_turns_to_cholesky_when_iterations_cost_more(monkeypatch):
 def test_outliers_do_not_become_probes():
     x = reference.problem(64)[0]
     x[0] = 1e9
-    assert probes.probe_points(x, 0).abs().max() < 30
+    assert Problem(RBF(), as_rows(x, x[:, 1], None), (1.0,), True, target=x).probes.points.abs().max() < 30
 
 
 @pytest.mark.parametrize("degree", [1, 5])
@@ -98,10 +100,10 @@ def test_float32_polynomials_hold_far_from_the_rows(degree):
 
 
 def test_a_sparse_term_that_rounding_breaks_is_left_out(monkeypatch):
-    monkeypatch.setattr(preconditioning.Preconditioner, "_sparse_saving", lambda *_: 1.0)
+    monkeypatch.setattr(costs.IterationCosts, "sparse_saving", lambda *_: 1.0)
     monkeypatch.setattr(
-        preconditioning.Preconditioner,
-        "_blocks",
+        WeightedKernel,
+        "blocks",
         lambda _, sets: -torch.eye(sets.shape[1]).expand(len(sets), -1, -1).double(),
     )
     x, y, weights, query = reference.problem(400)

@@ -7,7 +7,8 @@ import torch
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Matern, Warped
-from torch_covshift.solvers import ConjugateGradient, conjugate_gradient, iteration, preconditioning
+from torch_covshift.solvers import ConjugateGradient, costs, iteration
+from torch_covshift.solvers.dual.preconditioner import LowRankPreconditioner
 
 
 def dense_residual(model, kernel, x, y, weights, penalty):
@@ -20,7 +21,7 @@ def dense_residual(model, kernel, x, y, weights, penalty):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("estimated_rows", [0, 10**6])
 def test_the_reported_residual_is_the_true_one(tol, dtype, estimated_rows, device, monkeypatch):
-    monkeypatch.setattr(conjugate_gradient, "_FEWEST_ESTIMATED_ROWS", estimated_rows)
+    monkeypatch.setattr(costs, "_MOST_CHECKED_ROWS", estimated_rows)
     x, y, weights, _ = reference.problem(1200, 5, dtype=dtype, device=device)
     model = cs.KernelRidge(RBF(), 1e-6, ConjugateGradient(tol=tol), intercept=False).fit(x, y, weights)
     true = dense_residual(model, reference.rbf(), x, y, weights, 1e-6)
@@ -65,10 +66,8 @@ def test_labels_whose_squares_underflow_are_refused():
 
 
 def test_the_rank_rises_when_convergence_is_slow(monkeypatch):
-    ranks, build = [], preconditioning.Preconditioner.build
-    monkeypatch.setattr(
-        preconditioning.Preconditioner, "build", lambda self, *a: (build(self, *a), ranks.append(self.rank))
-    )
+    ranks, build = [], LowRankPreconditioner._build
+    monkeypatch.setattr(LowRankPreconditioner, "_build", lambda self, *a: (build(self, *a), ranks.append(self.rank)))
     x, y, weights, query = reference.problem(1500, 4)
     model = cs.KernelRidge(RBF(0.7), 1e-10, ConjugateGradient()).fit(x, y, weights)
     assert ranks[-1] > ranks[0]
@@ -83,7 +82,7 @@ def test_predictions_settle_where_weights_are_light_and_labels_are_noise(power):
     y = torch.from_numpy(np.random.default_rng(1).normal(size=2000))
     model = cs.KernelRidge(Matern(1.5, 2), 1e-5).fit(x, y, weights**power)
     expected = reference.ridge(reference.matern(1.5, 2), x, y, query - 1, 1e-5, weights**power)
-    assert 0 < model.solution.iterations < iteration._MOST_ITERATIONS
+    assert 0 < model.solution.iterations < iteration.MOST_ITERATIONS
     assert reference.relative_error(model(query - 1), expected) < 1e-3
 
 
@@ -96,7 +95,7 @@ def test_the_sparse_term_saves_iterations_and_changes_no_answer(width, intercept
     model = cs.KernelRidge(Warped(Matern(0.5), lift) + Linear(), 1e-6, ConjugateGradient(max_rank=50), intercept)
     iterations = []
     for cost in (1e30, 0):
-        monkeypatch.setitem(preconditioning._SPARSE_ROW_COST, device.type, cost)
+        monkeypatch.setitem(costs.SPARSE_ROW_COST, device.type, cost)
         iterations.append(model.fit(x, y, weights).solution.iterations)
     kernel = lambda a, b: reference.matern(0.5)(a, b) + reference.polynomial(1, 0)(a, b)  # noqa: E731
     assert reference.relative_error(model(query), reference.ridge(kernel, x, y, query, 1e-6, weights, intercept)) < 1e-3

@@ -5,14 +5,15 @@ import torch
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Polynomial, Sobolev
-from torch_covshift.solvers import exact
+from torch_covshift.solvers import costs
+from torch_covshift.solvers.dual.brownian import FEWEST_SORTED_ROWS
 
 
 @pytest.mark.parametrize("extra", [0, 1])
 def test_both_sides_of_the_dense_threshold(extra):
-    x, y, weights, query = reference.problem(exact.MOST_DENSE_ROWS["cpu"] + extra)
+    x, y, weights, query = reference.problem(costs.MOST_DENSE_ROWS["cpu"] + extra)
     model = cs.KernelRidge(RBF(), 1e-5).fit(x, y, weights)
-    assert (model.solution.iterations > 0) == extra
+    assert model.solution.method == ("conjugate gradients" if extra else "Cholesky")
     assert reference.relative_error(model(query), reference.ridge(reference.rbf(), x, y, query, 1e-5, weights)) < 1e-3
 
 
@@ -43,7 +44,7 @@ def test_a_linear_fit_survives_timestamps_and_copied_columns():
     assert reference.relative_error(late((1e6 * query + 1.7e9).repeat(1, 2)), expected) < 1e-4
 
 
-@pytest.mark.parametrize("count", [exact.FEWEST_SORTED_ROWS - 1, exact.FEWEST_SORTED_ROWS])
+@pytest.mark.parametrize("count", [FEWEST_SORTED_ROWS - 1, FEWEST_SORTED_ROWS])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_the_sobolev_solver_takes_ties_zeros_and_points_past_the_end(count, intercept, device):
     x, y, weights, query = reference.problem(count, 1, outputs=2, device=device)

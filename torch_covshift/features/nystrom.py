@@ -55,7 +55,11 @@ def draw_nystrom(
     size = min(count, rows.count + (0 if target is None else len(target))) if isinstance(rule, str) else len(rule)
     with rows.team.together():
         require_memory(80 * size**2, rows.device, f"Nyström with {size:,} centres", "use fewer, or ConjugateGradient")
-    centers = choose_centers(kernel, rows, target, rule, count, seed)
+    return nystrom_basis(kernel, choose_centers(kernel, rows, target, rule, count, seed))
+
+
+def nystrom_basis(kernel: nn.Module, centers: Tensor) -> Basis:
+    """The features on ``centers`` (m, d), none of which the earlier ones span."""
     return _whitened(kernel, centers, build_operator(kernel, centers, centers, torch.float64).block())
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.precision import full_precision
+from ..runtime.process import keeps_graph
 
 Adjoint = Callable[[Tensor], Sequence[Tensor]]
 
@@ -28,7 +29,7 @@ class _Implicit(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("second derivatives through RidgeHead need solver=solvers.Cholesky()")
         adjoint = context.adjoint
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not keeps_graph():
             del context.adjoint  # it holds the solver's factors, which a loss kept for a log should not
         if not cotangent.isfinite().all():  # a gradient scaler overflows on purpose, and must see that it did
             return None, None, *(cotangent.new_full(shape, torch.nan) for shape in context.shapes)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_features, as_labels, as_weights, column_names, positive_number
+from ..inputs import Data, as_features, as_labels, as_weights, column_names, positive_number, require_same_order
 from ..rows import as_rows
 from ..solvers import Problem
 from ..state import frozen_copy
@@ -24,17 +24,25 @@ class Task(NamedTuple):
     penalty: Tensor  # (1, 1)
 
     @property
-    def shift(self) -> Tensor:
+    def damping(self) -> Tensor:
         return self.x.shape[-2] * self.penalty
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(self.x.dtype, self.query.dtype)
 
     def problem(self, kernel: nn.Module, intercept: bool) -> Problem:
         """What a solver needs of a single task, without gradients."""
         rows = as_rows(self.x, self.y, self.weights)
-        return Problem(frozen_copy(kernel, rows.device), rows, (float(self.penalty.detach()),), intercept)
+        kernel, penalties = frozen_copy(kernel, rows.device), (float(self.penalty.detach()),)
+        return Problem(kernel, rows, penalties, intercept, target=self.query.detach(), gradients=True)
 
 
-def as_tasks(x: Data, y: Data, query: Data, weights: Data, penalty: float | Tensor) -> tuple[Task, tuple[int, ...]]:
-    """The tasks along one leading dimension, and the shape of their predictions."""
+def as_tasks(
+    x: Data, y: Data, query: Data, weights: Data, penalty: float | Tensor, labelled: bool = True
+) -> tuple[Task, tuple[int, ...]]:
+    """The tasks along one leading dimension, and the shape of their predictions. Unless ``labelled``, y is 0."""
+    require_same_order(x, y, weights)
     if _dimensions(x) > 2:
         batch, count = tuple(x.shape[:-2]), x.shape[-2]
         x, y, weights = (
@@ -48,7 +56,7 @@ def as_tasks(x: Data, y: Data, query: Data, weights: Data, penalty: float | Tens
         batch, count = (), len(rows)
     if len(rows) == 0:
         raise ValueError("x has no rows")
-    labels, size, width = as_labels(y, rows), math.prod(batch), rows.shape[1]
+    labels, size, width = as_labels(y if labelled else rows.new_zeros(len(rows)), rows), math.prod(batch), rows.shape[1]
     mass = as_weights(weights, rows).view(size, count, 1)
     if not (mass.detach().sum(1) > 0).all():
         raise ValueError("weights are all zero" + " in one of the tasks" * bool(batch))
@@ -73,7 +81,7 @@ def _stacked(data: Data, name: str, leading: tuple[int, ...]) -> Data:
     """The rows of all tasks, one after another."""
     if data is None:
         return None
-    data = data if isinstance(data, Tensor) else np.asarray(data)
+    data = data if isinstance(data, Tensor) else np.asanyarray(data)  # which keeps a mask
     if tuple(data.shape[: len(leading)]) != tuple(leading):
         raise ValueError(f"the shape of {name} must start with {tuple(leading)} to match x, but is {tuple(data.shape)}")
     return data.reshape(math.prod(leading), *data.shape[len(leading) :])

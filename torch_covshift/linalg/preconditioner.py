@@ -1,4 +1,4 @@
-"""The inverse of a low-rank matrix plus a shift, by the Woodbury identity."""
+"""The inverse of a low-rank matrix plus a damping, by the Woodbury identity."""
 
 from collections.abc import Sequence
 
@@ -7,29 +7,31 @@ from torch import Tensor
 
 from ..runtime.team import Team
 from .blas import gram, matmul
-from .shifted import ShiftedInverse
+from .damped import DampedInverse
 
 
 class LowRankInverse:
-    """(F.T @ F + shift I)^-1 for each of ``shifts``, on the complement of the unit vector ``excluded`` if given.
+    """(F.T @ F + damping I)^-1 for each of ``dampings``, on the complement of the unit vector ``excluded`` if given.
 
-    ``factor`` is F (r, n), which is overwritten. It and all vectors hold this rank's share of the n entries.
+    ``factor`` is F (r, n), which is overwritten. It and all vectors hold this process's share of the n entries.
     """
 
-    def __init__(self, factor: Tensor, shifts: Sequence[float], excluded: Tensor | None, team: Team) -> None:
+    def __init__(self, factor: Tensor, dampings: Sequence[float], excluded: Tensor | None, team: Team) -> None:
         if excluded is not None:
             along = team.sum(matmul(factor, excluded.to(factor.dtype)))
             factor.addmm_(along, excluded.T.to(factor.dtype), alpha=-1)
         core = team.sum(gram(factor))
-        # A smaller shift would be lost when the identity subtracts nearly equal vectors.
+        # A smaller damping would be lost when the identity subtracts nearly equal vectors.
         floor = 2 * torch.finfo(factor.dtype).eps * float(core.trace())
-        shifts = [max(shift, floor) for shift in shifts]
-        self._factor, self._team = factor, team
-        self._shifts, self._core = core.new_tensor(shifts), ShiftedInverse(core, shifts)
+        dampings = [max(damping, floor) for damping in dampings]
+        self._factor = factor
+        self._team = team
+        self._dampings = core.new_tensor(dampings)
+        self._core = DampedInverse.of(core, dampings)
 
     def solve(self, rhs: Tensor, which: Tensor) -> Tensor:
-        """Column j of ``rhs`` (n, k) solved with the shift numbered ``which[j]``."""
+        """Column j of ``rhs`` (n, k) solved with the damping numbered ``which[j]``."""
         size = self._team.sum(rhs.square().sum(0)).sqrt().clamp_min(torch.finfo(rhs.dtype).tiny)
         small = self._team.sum(matmul(self._factor, (rhs / size).to(self._factor.dtype)).double())
         explained = matmul(self._core.solve(small, which).T.to(self._factor.dtype), self._factor).T
-        return (rhs - explained * size) / self._shifts[which]
+        return (rhs - explained * size) / self._dampings[which]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ridge import KernelRidge, ridge_path
 from ..selection.doubly_robust import MOST_DENSE_TARGET_ROWS, DoublyRobustPath, doubly_robust_path
 from ..selection.validation import Split, held_out_residuals, held_out_rows, holdout_order, make_splits, part_fitter
-from ..solvers import Cholesky, ConjugateGradient, Exact, Nystrom, Solver
+from ..solvers import Cholesky, ConjugateGradient, Exact, Job, Nystrom, Solver
 
 MOST_LEAVE_ONE_OUT_ROWS = 2500
 MOST_EXACT_ROWS = 25_000
@@ -22,8 +22,8 @@ _ENOUGH_HELD_ROWS = 2000
 
 def solver_for(x: Tensor, given: Solver | None, seed: int, default_kernels: bool) -> Solver:
     """The solver for these rows. A dense one that cannot hold them is refused now, before kernels are learned."""
-    if isinstance(given, Cholesky):
-        given.check_size(len(x), x.device)
+    if given is not None and given.dense:
+        given.check(Job(nn.Identity(), x[:1], len(x)))
     if given is not None:
         return given
     if len(x) > MOST_EXACT_ROWS:

@@ -1,10 +1,29 @@
-"""Solvers: frozen options that turn a `Problem` into a `Solution`."""
+"""Solvers: frozen options that prepare a `Problem` once, and then solve it for any labels."""
 
-from .base import Problem, Solution, Solver
-from .cholesky import Cholesky
-from .conjugate_gradient import ConjugateGradient
-from .exact import Exact
-from .nystrom import Nystrom
-from .random_features import RandomFeatures
+from .base import Job, Prepared, Solver
+from .choose import Exact, choose
+from .dual.base import PreparedInverse
+from .dual.cholesky import Cholesky
+from .dual.conjugate_gradient import ConjugateGradient
+from .dual.matrix import WeightedKernel
+from .dual.preconditioner import Preconditioner
+from .primal.nystrom import Nystrom
+from .primal.random_features import RandomFeatures
+from .problem import Problem, Solution
 
-__all__ = ["Cholesky", "ConjugateGradient", "Exact", "Nystrom", "Problem", "RandomFeatures", "Solution", "Solver"]
+__all__ = [
+    "Cholesky",
+    "ConjugateGradient",
+    "Exact",
+    "Job",
+    "Nystrom",
+    "Preconditioner",
+    "Prepared",
+    "PreparedInverse",
+    "Problem",
+    "RandomFeatures",
+    "Solution",
+    "Solver",
+    "WeightedKernel",
+    "choose",
+]

@@ -1,83 +1,150 @@
-"""What solvers take and give."""
+"""The protocol: a `Solver` is frozen options, and what it has `Prepared` keeps a factor or a preconditioner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
-from ..kernels.pairs import Pairs
-from ..operators import build_operator
-from ..rows import Batch, Rows
-from ..runtime.memory import require_memory
-from ..state import saved_as
+from ..features.base import Basis
+from ..inputs import Data
+from ..runtime.team import ALONE, Team
+from .problem import Problem, Solution
+from .variances import Evidence, Variances
+
+Callback = Callable[[int, float], bool | None]  # (iteration, relative residual) -> True to stop
 
 
 @dataclass(frozen=True)
-class Problem:
-    """For each penalty, minimise (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2."""
+class Job:
+    """What is known of a fit before its rows are read: enough to choose a solver, or to refuse one."""
 
     kernel: nn.Module
-    rows: Rows
-    penalties: tuple[float, ...]
-    intercept: bool
+    example: Tensor  # (1, d): a row, on the device of the fit
+    count: int  # of the rows
+    outputs: int = 1
+    penalties: int = 1
     leave_one_out: bool = False
-    target: Tensor | None = None  # unlabelled rows that an approximation should serve
-    start: Tensor | None = None  # (n, k) coefficients for an iterative solver to start from
+    gradients: bool = False
+    tasks: int = 1  # fits of this size that `RidgeHead` makes in one call
+    team: Team = ALONE
 
-    @property
-    def shifts(self) -> list[float]:
-        """n * penalty, which is added to the diagonal."""
-        return [self.rows.count * penalty for penalty in self.penalties]
-
-    @property
-    def label_offset(self) -> Tensor:
-        """(k,): taken off the labels first, so that a large mean costs no digits."""
-        return self.rows.label_mean * self.intercept
-
-    def whole(self) -> Batch:
-        """Every rank's rows in memory, with the offset taken off the labels."""
-        rows = self.rows
-        with rows.team.together():
-            needed = 32 * rows.count * (rows.width + len(rows.label_mean))
-            require_memory(needed, rows.device, f"an exact fit of {rows.count:,} rows", "use solvers.Nystrom")
-        x, y, weights = rows.whole()
-        return Batch(x, y - self.label_offset, weights)
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        rows = problem.rows
+        sizes = rows.count, len(rows.label_mean), len(problem.penalties)
+        return cls(problem.kernel, rows.examples[:1], *sizes, problem.leave_one_out, problem.gradients, team=rows.team)
 
 
-@saved_as("Solution")
-@dataclass(frozen=True)
-class Solution:
-    """f(x) + b = kernel(x, centers) @ coefficients + intercepts, for p penalties and k outputs."""
+class LiveBasis(NamedTuple):
+    """A basis that follows the rows and kernel that it was drawn from, so that gradients reach them."""
 
-    kernel: nn.Module
-    centers: Tensor  # (m, .)
-    coefficients: Tensor  # (m, p, k), float64 like the rest
-    intercepts: Tensor  # (p, k)
-    hilbert_norms: Tensor  # (p, k)
-    residual: float  # true and relative; the largest over penalties and outputs
-    iterations: int = 0
-    converged: bool = True
-    loo_residuals: Tensor | None = None  # (n, p, k): y_i less its prediction by the fit without row i
-    dtype: torch.dtype = torch.float64  # the least precision in which predictions are accurate
+    live: Basis
+    frozen: Basis  # the same without gradients
+    origin: Tensor | None = None  # (d,): to be taken off all rows first
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """(q, d) to (q, p, k) in float64, differentiable in x."""
-        coefficients = self.coefficients.flatten(1)
-        if torch.compiler.is_compiling():
-            values = Pairs(x.double(), self.centers.double()).evaluate(self.kernel) @ coefficients
-        else:
-            dtype = torch.promote_types(x.dtype, self.dtype)
-            values = build_operator(self.kernel, x, self.centers, dtype).apply(coefficients)
-        return values.unflatten(1, self.intercepts.shape) + self.intercepts
+
+class Adjoint(NamedTuple):
+    """The multipliers of the conditions that a solution meets, from which all its gradients follow."""
+
+    expansion: Tensor  # (m + 1, k): one for each coefficient, and last for the intercept
+    per_weight: Tensor | None = None  # (n, k), from solvers over rows: ``expansion`` over w, defined even where w is 0
 
 
 class Solver(ABC):
+    """Subclass it with `prepare`. The other members say what a solver can do, and their defaults suit most."""
+
+    approximate: ClassVar[bool] = False  # whether it fits in a smaller space than the kernel's own
+    dense: ClassVar[bool] = False  # whether it factors the whole matrix, so that `RidgeHead` may do all tasks at once
+
     @abstractmethod
-    def solve(self, problem: Problem) -> Solution:
-        """Runs under ``torch.no_grad``."""
+    def prepare(self, problem: Problem) -> "Prepared":
+        """Do the work that does not depend on the labels. It and its result run under ``torch.no_grad``."""
+
+    @property
+    def leaves_one_out(self) -> bool:
+        """Whether its solutions can hold ``loo_residuals``."""
+        return False
+
+    def takes(self, kernel: nn.Module) -> bool:
+        return True
+
+    def check(self, job: Job) -> None:
+        """Raise ``ValueError``, naming the alternative, if it cannot do the job."""
+        if job.leave_one_out and not self.leaves_one_out:
+            raise ValueError(
+                f"leave_one_out needs a factorisation, and {self} has none: use solvers.Cholesky, or Nystrom or "
+                "RandomFeatures with method='direct' or 'auto'"
+            )
+
+    def delegate(self, job: Job) -> "Solver":
+        """The solver that does the job in its place."""
+        return self
+
+    def follow(self, kernel: nn.Module, problem: Problem, x: Tensor, query: Tensor) -> LiveBasis | None:
+        """For `RidgeHead`: the basis that it fits in, or None if it has one coefficient for each row."""
+        return None
+
+    @property
+    def given_rows(self) -> Data | None:
+        """Any rows among its options, such as given centres, which must be scaled or mapped as the data are."""
+        return None
+
+    def with_rows(self, rows: Tensor) -> Self:
+        """The same solver with these in place of `given_rows`."""
+        return self
+
+    def describe(self) -> str:
+        """Its name and size, for a report."""
+        return type(self).__name__
 
 
-def relative_residual(residual: Tensor, rhs: Tensor) -> float:
-    """The largest ratio of norms over the first dimension, where 0 / 0 is 0."""
-    return float((residual.norm(dim=0) / rhs.norm(dim=0).clamp_min(torch.finfo(rhs.dtype).tiny)).max())
+def check_solver(solver: Solver | None) -> Solver | None:
+    if not isinstance(solver, Solver | None):
+        raise TypeError(f"solver must be None or an instance such as solvers.Cholesky(), not {solver!r}")
+    return solver
+
+
+class Prepared(ABC):
+    """A problem with its factor or preconditioner, ready for any labels."""
+
+    def __init__(self, solver: Solver, problem: Problem) -> None:
+        self.solver = solver
+        self.problem = problem
+
+    @abstractmethod
+    def solve(
+        self, labels: Tensor | None = None, start: Tensor | None = None, callback: Callback | None = None
+    ) -> Solution:
+        """The fit at every penalty.
+
+        labels: (n, k) in float64, for the rows of all processes. None means the problem's own.
+        start: (m, k) coefficients of an earlier fit, for an iterative solver to begin from.
+        callback: called by an iterative solver after each iteration.
+        """
+
+    @abstractmethod
+    def adjoint(self, cotangent: Tensor) -> Adjoint:
+        """The transposed solve at the only penalty, for a gradient (m + 1, k) in the coefficients and intercept."""
+
+    @abstractmethod
+    def evidence(self) -> Evidence:
+        """What a saved fit needs to give variances."""
+
+    def variance(self, x: Tensor) -> Tensor:
+        """(q, d) to (q, p): the quadratic forms of `KernelRidge.variance`."""
+        return self.variances(x)
+
+    @property
+    @abstractmethod
+    def variances(self) -> Variances: ...
+
+    def at(self, penalties: Sequence[float]) -> "Prepared":
+        """The same rows prepared for other penalties, sharing whatever does not depend on them."""
+        return self.solver.prepare(replace(self.problem, penalties=tuple(penalties)))
+
+    @property
+    def worth_keeping(self) -> bool:
+        """Whether a model should hold on to it unasked: it is small, and owns copies of the rows that it reads."""
+        return False

@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,35 +11,49 @@ from torch import Tensor
 
 from ..errors import ConvergenceError, ConvergenceWarning
 from ..inputs import one_of, positive_integer, positive_number
-from ..linalg.cg import conjugate_gradient
+from ..linalg.cg import Iterate, conjugate_gradient
 from ..operators import BACKENDS
 from ..runtime.progress import progress_bar
 from ..runtime.randomness import check_seed
-from .base import Problem, Solver
+from ..runtime.team import Team
+from .base import Callback, Job, Solver
+from .probes import Probes
+from .problem import Solution
 
+DEFAULT_TOLERANCE = 1e-4
 PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself stays under 1e-3
+
+_GRADIENT_TOLERANCE = 1e-2  # of tol: gradients depend on the coefficients, which settle later than predictions do
+_LEAST_GRADIENT_TOLERANCE = 1e-8
 _MARGIN = 0.85  # the running residual drifts from the true one, so aim a little lower
-_RESIDUAL_ERROR = 0.1  # of the tolerance: rounding of this size moves a residual at the tolerance by 0.5%
-_MOST_ITERATIONS = 5000
+MOST_ITERATIONS = 5000
+_LEAST_GAIN = 3  # a round that shrinks a residual by a smaller factor is held up by rounding or by its preconditioner
+_HOPELESS = 0.9  # the share of its residual that a round may leave, if nothing can be raised
+_FAR = 10  # times the tolerance: from so far off, a stronger preconditioner still pays
+_DIVERGED = 1e3  # times the earlier residual: conjugate gradients can raise it for a while, but not by so much
+_TINY_RHS = 1e-120  # its square would underflow, and pass for converged
+
+
+class Check(NamedTuple):
+    """A residual computed afresh."""
+
+    residual: Tensor
+    hidden: Tensor  # (c,): what rounding in it hides of each column's squared norm
+    values: Tensor  # (., c): the product that it came from, for the solver to use again
 
 
 class System(ABC):
-    """A positive definite system with one column for each penalty and output."""
+    """A positive definite matrix plus a damping for each penalty. ``which`` gives each column's penalty by number."""
 
-    rhs: Tensor
+    team: Team
     patience: int  # iterations after which a stronger preconditioner would have paid for itself
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.team, self.outputs = problem, problem.rows.team, len(problem.rows.label_mean)
-        self.columns = torch.arange(len(problem.penalties) * self.outputs, device=problem.rows.device)
-        self.shifts = problem.rows.label_mean.new_tensor(problem.shifts).repeat_interleave(self.outputs)
-
     @abstractmethod
-    def multiply(self, v: Tensor, columns: Tensor) -> Tensor:
+    def multiply(self, v: Tensor, which: Tensor) -> Tensor:
         """The product in the working precision."""
 
     @abstractmethod
-    def precondition(self, residual: Tensor, columns: Tensor) -> Tensor: ...
+    def precondition(self, residual: Tensor, which: Tensor) -> Tensor: ...
 
     @abstractmethod
     def dot(self, a: Tensor, b: Tensor) -> Tensor: ...
@@ -49,12 +63,12 @@ class System(ABC):
         """The size of each residual, in the norm that ``tol`` refers to."""
 
     @abstractmethod
-    def true_residual(self, solution: Tensor, accuracy: Tensor) -> Tensor:
-        """The residual computed afresh, with an error of at most ``accuracy`` in each column's norm."""
+    def check(self, rhs: Tensor, solution: Tensor, which: Tensor, allowed: Tensor) -> Check:
+        """The true residual, accurate enough to tell whether each column's norm is within ``allowed``."""
 
     @abstractmethod
-    def prediction_error(self, solution: Tensor, correction: Tensor) -> Tensor:
-        """How much ``correction`` would move each column's predictions, relative to their spread."""
+    def at_probes(self, solutions: Tensor) -> Tensor:
+        """(., c): what each column predicts at the points of the probes, but for the intercept."""
 
     @abstractmethod
     def raise_precision(self) -> bool:
@@ -66,21 +80,31 @@ class System(ABC):
 
 
 class Outcome(NamedTuple):
-    solution: Tensor
+    solution: Tensor  # (., p k)
+    values: Tensor | None  # of the solution's `Check`; None if it is still 0
     residual: float
-    iterations: int
+    history: tuple[float, ...]
     converged: bool
+
+    def onto(self, solution: Solution) -> Solution:
+        """The solution, with how the iterations went."""
+        progress: dict[str, Any] = {"iterations": len(self.history), "history": self.history}
+        return replace(solution, residual=self.residual, converged=self.converged, **progress)
 
 
 @dataclass(frozen=True, kw_only=True)
 class IterativeSolver(Solver):
     """Stops when each output's true relative residual is at most ``tol`` and its predictions have settled.
 
-    Rank and precision rise as needed. A fit that still falls short raises `ConvergenceError`, unless ``max_iter``
-    was given: then it warns, and ``solution.converged`` is false.
+    Rank and precision rise as needed. A fit that still falls short raises `ConvergenceError`.
+
+    tol: default 1e-4.
+    max_iter: default None. If given and reached, the fit warns, and ``solution.converged`` is false.
+    backend: how kernel products are computed; default "auto".
+    seed: for pivots, centres and frequencies; default 0.
     """
 
-    tol: float = 1e-4
+    tol: float = DEFAULT_TOLERANCE
     max_iter: int | None = None
     backend: str = "auto"
     seed: int = 0
@@ -93,101 +117,156 @@ class IterativeSolver(Solver):
         one_of(self.backend, "backend", BACKENDS)
         check_seed(self.seed)
 
-    def most_iterations(self, system: System) -> int:
-        return self.max_iter or _MOST_ITERATIONS
+    def delegate(self, job: Job) -> Solver:
+        if not job.gradients:
+            return self
+        return replace(self, tol=min(self.tol, max(self.tol * _GRADIENT_TOLERANCE, _LEAST_GRADIENT_TOLERANCE)))
 
-    def iterate(self, system: System, start: Tensor | None = None) -> Outcome:
-        run = _Run(system, self.tol, start)
+    def iterate(
+        self,
+        system: System,
+        rhs: Tensor,
+        penalties: int,
+        probes: Probes,
+        start: Tensor | None = None,
+        callback: Callback | None = None,
+        budget: int = MOST_ITERATIONS,
+    ) -> Outcome:
+        """Solve for ``rhs`` (., k) at each penalty, from ``start`` (., k). ``max_iter`` overrides the ``budget``."""
+        limit = self.max_iter or budget
         with progress_bar("conjugate gradients", total=100, unit="%") as bar:
-            while not run.converged and run.iterations < (limit := self.most_iterations(system)):
-                if not run.advance(limit - run.iterations, bar):
-                    break
-        if not run.converged:
+            run = _Run(system, rhs, penalties, probes, self.tol, callback, bar)
+            if start is not None:
+                run.accept(start.repeat(1, penalties))
+            while not run.converged and len(run.history) < limit and run.advance(limit - len(run.history)):
+                pass
+        if not (run.converged or run.stopped):
             message = (
-                f"the residual is {run.relative_residual:.1e} after {run.iterations} iterations, for tol={self.tol:g}"
+                f"the residual is {run.residual_share:.1e} after {len(run.history)} iterations, for tol={self.tol:g}"
             )
             if self.max_iter is None:
                 raise ConvergenceError(f"{message}: raise the penalty, or use solvers.Cholesky or solvers.Nystrom")
             warnings.warn(f"{message}: the fit has not converged", ConvergenceWarning, stacklevel=2)
-        return Outcome(run.solution, run.relative_residual, run.iterations, run.converged)
+        return Outcome(run.solution, run.values, run.residual_share, tuple(run.history), run.converged)
 
 
 class _Run:
     """Rounds of conjugate gradients, each judged by the true residual."""
 
-    def __init__(self, system: System, tol: float, start: Tensor | None) -> None:
-        self.system, self.tol, self.iterations = system, tol, 0
-        self.solution, self.residual = torch.zeros_like(system.rhs), system.rhs
-        size = system.team.sum(system.rhs.abs().sum(0))
-        if ((size > 0) & (size < 1e-120)).any():  # its square would underflow, and pass for converged
+    scale: Tensor  # (p k,): the norm of each right-hand side
+    shares: Tensor  # each residual's norm over that
+    excess: Tensor  # how many times too far off each column is
+    preconditioned: Tensor  # the residual after the preconditioner
+
+    def __init__(
+        self,
+        system: System,
+        rhs: Tensor,
+        penalties: int,
+        probes: Probes,
+        tol: float,
+        callback: Callback | None,
+        bar: Any,
+    ) -> None:
+        size = system.team.sum(rhs.abs().sum(0))
+        if ((size > 0) & (size < _TINY_RHS)).any():
             raise ValueError("y or the weights are too close to 0 for float64: rescale them")
-        self._measure()
-        if start is not None:
-            self._accept(start)
+        self.system = system
+        self.probes = probes
+        self.tol = tol
+        self.callback = callback
+        self.bar = bar
+        self.rhs = rhs.repeat(1, penalties)
+        self.columns = torch.arange(self.rhs.shape[1], device=rhs.device)
+        self.which = self.columns // rhs.shape[1]
+        self.history: list[float] = []
+        self.stopped = False
+        self.solution = torch.zeros_like(self.rhs)
+        self.residual = self.rhs
+        self.hidden = rhs.new_zeros(len(self.columns))
+        self.values: Tensor | None = None
+        self._measure_afresh()
 
     @property
     def converged(self) -> bool:
         return bool((self.excess <= 1).all())
 
     @property
-    def relative_residual(self) -> float:
-        return float((self.norms / self.scale).max())
+    def residual_share(self) -> float:
+        return float(self.shares.max())
 
-    def advance(self, most_iterations: int, bar: Any) -> bool:
+    def advance(self, most_iterations: int) -> bool:
         """Run one round and adapt the system to its result. Returns whether another could help."""
-        system, before, allowed = self.system, self.norms, min(most_iterations, self.system.patience)
-
-        def report(excess: float) -> None:
-            bar.update(max(0, int(100 * (1 + math.log(max(excess, 1)) / math.log(self.tol))) - bar.n))
-
-        def aimed(*state: Tensor) -> Tensor:
-            return self._excess(*state) / _MARGIN
-
-        solution, running, count = conjugate_gradient(
-            system.multiply, system.precondition, system.dot, aimed, self.solution, self.residual, allowed, report
+        system, before = self.system, self.shares
+        allowed = min(most_iterations, system.patience)
+        result = conjugate_gradient(
+            lambda v, columns: system.multiply(v, self.which[columns]),
+            lambda residual, columns: system.precondition(residual, self.which[columns]),
+            system.dot,
+            lambda state: torch.stack(self._measure(state, margin=_MARGIN)),
+            self.solution,
+            self.residual,
+            allowed,
+            self._report,
+            self.preconditioned,
         )
-        self.iterations += count
-        self._accept(solution)
-        stuck = ~(self.excess <= 1) & ~(self.norms < before / 3)
-        if self.converged or count == most_iterations:
+        self.stopped = result.stopped
+        self.accept(result.solution)
+        if self.converged or self.stopped or result.iterations == most_iterations:
             return False
-        if count < allowed or (stuck & (self.excess > 3 * running)).any():
+        stuck = ~(self.excess <= 1) & ~(self.shares < before / _LEAST_GAIN)
+        drifted = stuck & (self.excess > _LEAST_GAIN * result.measures[0])
+        if result.iterations < allowed or drifted.any():
             changed = bool(stuck.any()) and (system.raise_precision() or system.raise_rank())
-            hopeful = not (stuck & ~(self.norms < 0.9 * before)).any()
+            hopeful = not (stuck & ~(self.shares < _HOPELESS * before)).any()
         else:
-            hopeful, changed = True, float(self.excess.max()) > 10 and system.raise_rank()
+            changed = float(self.excess.max()) > _FAR and system.raise_rank()
+            hopeful = True
             system.patience *= 1 if changed else 2
         if changed:
-            self._measure()
-        return changed or (hopeful and count > 0)
+            self._measure_afresh()
+        return changed or (hopeful and result.iterations > 0)
 
-    def _measure(self) -> None:
-        """Sizes under the present preconditioner."""
-        system = self.system
-        preconditioned = system.precondition(system.rhs, system.columns)
-        self.scale = system.norm(system.rhs, preconditioned).clamp_min(torch.finfo(torch.float64).tiny)
-        if self.residual is not system.rhs:
-            preconditioned = system.precondition(self.residual, system.columns)
-        self.norms = system.norm(self.residual, preconditioned)
-        self.excess = self._excess(self.solution, self.residual, preconditioned, system.columns)
-
-    def _accept(self, solution: Tensor) -> None:
+    def accept(self, solution: Tensor) -> None:
         """Take the new solution, except in columns where rounding has made it far worse."""
-        system = self.system
-        residual = system.true_residual(solution, _RESIDUAL_ERROR * self.tol * self.scale)
-        preconditioned = system.precondition(residual, system.columns)
-        norms = system.norm(residual, preconditioned)
-        excess = self._excess(solution, residual, preconditioned, system.columns)
-        better = norms <= 1e3 * self.norms
-        self.solution, self.residual = solution.where(better, self.solution), residual.where(better, self.residual)
-        self.norms, self.excess = norms.where(better, self.norms), excess.where(better, self.excess)
-        if not better.all():
-            system.true_residual(
-                self.solution, _RESIDUAL_ERROR * self.tol * self.scale
-            )  # systems remember their last product
+        check = self.system.check(self.rhs, solution, self.which, self.tol * self.scale)
+        preconditioned = self.system.precondition(check.residual, self.which)
+        excess, shares = self._measure(Iterate(solution, check.residual, preconditioned, self.columns), check.hidden)
+        better = shares <= _DIVERGED * self.shares
+        self.solution = solution.where(better, self.solution)
+        self.residual = check.residual.where(better, self.residual)
+        self.hidden = check.hidden.where(better, self.hidden)
+        self.values = check.values.where(better, 0 if self.values is None else self.values)
+        self.preconditioned = preconditioned.where(better, self.preconditioned)
+        self.excess = excess.where(better, self.excess)
+        self.shares = shares.where(better, self.shares)
 
-    def _excess(self, solution: Tensor, residual: Tensor, preconditioned: Tensor, columns: Tensor) -> Tensor:
-        """How many times too large the worse of residual and prediction error is."""
-        by_residual = self.system.norm(residual, preconditioned) / (self.tol * self.scale[columns]).clamp_min(1e-300)
-        error = self.system.prediction_error(solution, preconditioned).nan_to_num(0).clamp_max(1)
-        return by_residual.maximum(error / (PREDICTION_ERROR * max(1, self.tol / 1e-4)))
+    def _measure_afresh(self) -> None:
+        """Under the present preconditioner, which some norms depend on."""
+        system = self.system
+        self.preconditioned = system.precondition(self.rhs, self.which)
+        self.scale = system.norm(self.rhs, self.preconditioned).clamp_min(torch.finfo(torch.float64).tiny)
+        if self.residual is not self.rhs:
+            self.preconditioned = system.precondition(self.residual, self.which)
+        state = Iterate(self.solution, self.residual, self.preconditioned, self.columns)
+        self.excess, self.shares = self._measure(state, self.hidden)
+
+    def _measure(self, state: Iterate, hidden: Tensor | float = 0.0, margin: float = 1.0) -> tuple[Tensor, Tensor]:
+        """How many times too large the worse of residual and prediction error is, and the relative residual."""
+        system = self.system
+        norms = (system.norm(state.residual, state.preconditioned) ** 2 + hidden).clamp_min(0).sqrt()
+        shares = norms / self.scale[state.columns]
+        # The preconditioned residual is about the step that is still missing.
+        predictions, errors = system.at_probes(torch.cat([state.solution, state.preconditioned], 1)).chunk(2, 1)
+        error = self.probes.relative_error(predictions, errors, state.columns).nan_to_num(0).clamp_max(1)
+        allowed_error = PREDICTION_ERROR * max(1, self.tol / DEFAULT_TOLERANCE)
+        return (shares / self.tol).maximum(error / allowed_error) / margin, shares
+
+    def _report(self, measures: list[float]) -> bool:
+        excess, share = measures
+        self.history.append(share)
+        done = 1 + math.log(min(max(1, excess), 1 / self.tol)) / math.log(self.tol)
+        self.bar.update(max(0, int(100 * done) - self.bar.n))
+        if self.callback is None:
+            return False
+        return any(self.system.team.collect(bool(self.callback(len(self.history), share))))

@@ -1,31 +1,112 @@
-"""Points at which a solver watches its predictions."""
+"""Points at which a solver watches its predictions, and what their errors are relative to."""
 
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..rows import Rows
 from ..runtime.randomness import random_stream
 
-_PROBES = 128
+_COUNT = 64  # of each kind: the root mean square of so many is right to about a tenth
+_OFF_DATA_STEP = 1 / 3  # of the distance between two random rows
+_MISFITS_IN_YARDSTICK = 10  # in median absolute training errors: more than the spread of all but very clean labels
+_LEAST_YARDSTICK = 1e-2  # of the spread of the predictions, for labels that have no noise
+_LEAST_TARGET_YARDSTICK = 1e-3  # the same, for a target on which they hardly vary
+_CONSTANT = 1e-9  # of the size of the predictions: a smaller spread is their rounding
 
 
-def probe_points(x: Tensor, seed: int) -> Tensor:
-    """Rows of x, half of them moved off the data, where a shifted target may lie and errors are larger."""
-    picks = torch.from_numpy(random_stream(seed, "probes").integers(len(x), size=(3, _PROBES))).to(x.device)
-    points, towards, away = without_outliers(x[picks.flatten()]).unflatten(0, picks.shape)
-    points[::2] += (towards - away)[::2] / 3
-    return points
+class LabelledSample(NamedTuple):
+    """A few evenly spaced rows of each process's first batch."""
+
+    x: Tensor  # (l, d)
+    y: Tensor  # (l, k)
+    places: Tensor  # (l,): their numbers among all rows
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        x, y, _ = next(iter(rows))
+        places = _spaced(len(x), x.device)
+        return cls(*(rows.team.gather(part) for part in (x[places], y[places], places + rows.first)))
 
 
-def without_outliers(x: Tensor) -> Tensor:
-    """Under a polynomial or linear term, one wild row's prediction would hide the errors at all others."""
-    ordered = x.sort(0).values
-    low, high = ordered[len(x) // 20], ordered[-1 - len(x) // 20]
+@dataclass(frozen=True)
+class Probes:
+    """Labelled rows, then rows moved off the data, where errors are larger, then any rows of the target."""
+
+    points: Tensor  # (., d)
+    places: Tensor  # (l,): the numbers of the labelled rows
+    labels: Tensor  # (l, k)
+    centred: bool  # whether an intercept makes up for any constant
+
+    @classmethod
+    def of(cls, rows: Rows, sample: LabelledSample, target: Tensor | None, centred: bool) -> Self:
+        x = sample.x
+        picks = torch.from_numpy(_picks(len(rows.examples))).to(x.device)
+        tame = _without_outliers(torch.cat([x, rows.examples[picks]]), rows.examples)
+        moved, towards, away = tame[len(x) :].chunk(3)
+        points = [tame[: len(x)], moved + _OFF_DATA_STEP * (towards - away)]
+        if target is not None:
+            target = rows.team.gather(target[_spaced(len(target), x.device)].to(x.dtype))
+            points.append(_without_outliers(target, target) if len(target) else target)
+        return cls(torch.cat(points), sample.places, sample.y, centred)
+
+    def relabelled(self, labels: Tensor) -> Self:
+        """For other labels (n, k) of the same rows."""
+        return replace(self, labels=labels[self.places])
+
+    def relative_error(self, predictions: Tensor, errors: Tensor, columns: Tensor | None = None) -> Tensor:
+        """(c,): the root mean square of ``errors`` (., c) in ``predictions`` (., c) at the points, over a yardstick.
+
+        The yardstick is the spread of the predictions. Under a strong trend that would hide errors as large as all the
+        detail in one place, so it is cut to a few training errors, and on the target to the spread there. ``columns``
+        says which of the p k fits these are, if not all. Neither argument needs its intercept.
+        """
+        count, source = len(self.labels), len(self.labels) + _COUNT
+        columns = torch.arange(errors.shape[1], device=errors.device) if columns is None else columns
+        # A user's kernel may be undefined off the data.
+        predictions, errors = predictions.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
+        misfits = self.labels[:, columns % self.labels.shape[1]] - predictions[:count]
+        if self.centred:
+            misfits, errors = misfits - _median(misfits), errors - errors[:count].mean(0)
+        spread = self._spread(predictions[:source]) + _CONSTANT * _size(predictions[:source])
+        yardstick = (_MISFITS_IN_YARDSTICK * _median(misfits.abs())).clamp(_LEAST_YARDSTICK * spread, spread)
+        error = _size(errors[:source]) / yardstick
+        if len(errors) == source:
+            return error
+        on_target = self._spread(predictions[source:]).clamp(_LEAST_TARGET_YARDSTICK * spread, spread)
+        return error.maximum(_size(errors[source:]) / (on_target if len(errors) > source + 1 else yardstick))
+
+    def _spread(self, predictions: Tensor) -> Tensor:
+        return _size(predictions - predictions.mean(0) if self.centred else predictions)
+
+
+def _without_outliers(x: Tensor, typical: Tensor) -> Tensor:
+    """Clamped to twice the width of the central 90% of the ``typical`` rows beyond its ends.
+
+    Under a polynomial or linear term, one wild row's prediction would hide the errors at all others.
+    """
+    ordered, tail = typical.sort(0).values, round(len(typical) / 20)
+    low, high = ordered[tail], ordered[-1 - tail]
     return x.clamp(low - 2 * (high - low), high + 2 * (high - low))
 
 
-def relative_change(predictions: Tensor, centred: bool) -> Tensor:
-    """From (q, 2k) predictions of k solutions and then of their corrections, the ratios of their norms."""
-    predictions = predictions.nan_to_num(0, 0, 0)  # a user's kernel may be undefined off the data
-    spread = predictions - predictions.mean(0) * centred
-    size, change = spread.norm(dim=0).chunk(2)
-    return change / (size + 1e-9 * predictions.norm(dim=0).chunk(2)[0])
+@cache
+def _picks(count: int) -> np.ndarray:
+    return random_stream(0, "probes").integers(count, size=3 * _COUNT)
+
+
+def _spaced(count: int, device: torch.device) -> Tensor:
+    return torch.arange(0, count, count // _COUNT + 1, device=device)
+
+
+def _size(values: Tensor) -> Tensor:
+    return values.norm(dim=0) / len(values) ** 0.5
+
+
+def _median(values: Tensor) -> Tensor:
+    # Not `median`, which CUDA refuses under torch.use_deterministic_algorithms.
+    return values.sort(0).values[len(values) // 2]

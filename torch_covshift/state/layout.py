@@ -109,9 +109,9 @@ class Reader:
     def _dataclass(self, name: str, fields: dict[str, Any]) -> Any:
         if self.migrates:
             name, fields = FromFormatOne.name(name), FromFormatOne.fields(name, fields)
-        if not dataclasses.is_dataclass(kind := saved_class(name)):
+        if not dataclasses.is_dataclass(saved_class(name)):
             raise ValueError(f"{name} is no dataclass")
-        return kind(**fields)
+        return saved_class(name)(**fields)
 
     def _module(self, node: dict[str, Any], path: str) -> nn.Module:
         module = self._blank(FromFormatOne.name(node["class"]) if self.migrates else node["class"])

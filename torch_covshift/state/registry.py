@@ -1,7 +1,7 @@
 """The names under which classes are saved. They stay as they are when a class is moved or renamed."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
 
@@ -29,7 +29,7 @@ def saved_name(kind: type) -> str | None:
     return _NAMES.get(kind)
 
 
-def saved_class(name: str) -> type:
+def saved_class(name: str) -> Any:
     if name not in _CLASSES:
         raise ValueError(f"it names the unknown class {name}")
     return _CLASSES[name]

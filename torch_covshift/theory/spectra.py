@@ -16,7 +16,7 @@ from ..rows import as_rows
 from ..runtime.precision import full_precision
 from ..selection.rates import decay_power
 from ..solvers import Problem
-from ..solvers.design import Design
+from ..solvers.primal.design import Design
 from ..state import frozen_copy
 
 _SUMMED_TERMS = 4096  # the midpoint rule is good to 1e-9 on the rest of a polynomial decay
@@ -112,7 +112,7 @@ def empirical_spectrum(kernel: nn.Module, x_target: Data, num_centers: int = 100
     kernel, rows = frozen_copy(as_kernel(kernel), x.device), as_rows(x, x.new_zeros(len(x)))
     check_kernel(kernel, x)
     basis = draw_nystrom(kernel, rows, None, "pivoted", positive_integer(num_centers, "num_centers"), seed)
-    gram = Design(Problem(kernel, rows, (), intercept=False), basis).gram([(x, x.new_ones(len(x)))])
+    gram = Design(Problem(kernel, rows, (), intercept=False), basis).sample_gram(x, x.new_ones(len(x)), x.dtype)
     leading = torch.linalg.eigvalsh(gram / len(x)).clamp_min(0)
     trace = sum(float(diagonal(kernel, part).sum()) for part in x.split(2**14)) / len(x)
     missed, others = trace - float(leading.sum()), len(x) - len(leading)

@@ -1,0 +1,168 @@
+"""What every fitted kernel expansion offers: predictions, variances, and how its solve went."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .inputs import Columns, Data, as_features, as_penalties, like_input
+from .kernels.base import as_kernel, check_kernel
+from .rows import Rows
+from .runtime.precision import full_precision
+from .solvers import Exact, Job, Prepared, Problem, Solution, Solver, choose
+from .solvers.base import check_solver
+from .solvers.precision import label_dtype, prediction_dtype
+from .solvers.variances import Evidence, Variances
+from .state import Model, fingerprint, frozen_copy, saved_as
+
+
+@saved_as("RidgeFit")
+@dataclass(frozen=True)
+class RidgeFit:
+    solution: Solution
+    penalties: tuple[float, ...]
+    label_shape: tuple[int, ...]  # () or (k,)
+    width: int
+    columns: Columns
+    evidence: Evidence | None = None  # None in format 1, and after `forget_rows`
+    label_dtype: torch.dtype = torch.float32  # the narrowest in which predictions keep the labels' digits
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution, evidence: Evidence | None) -> Self:
+        rows = problem.rows
+        if rows.dtype == torch.float32:
+            solution = replace(solution, dtype=prediction_dtype(solution, problem.probes))
+        dtype = label_dtype(problem.labelled_sample.y)
+        return cls(solution, problem.penalties, rows.label_shape, rows.width, rows.columns, evidence, dtype)
+
+
+@dataclass
+class Workspace:
+    """What a model holds beside its state, to spare work. It is not saved, copied or moved."""
+
+    prepared: Prepared | None = None
+    labels: Tensor | None = None  # (n, k): those of the last solve, where they are not the prepared problem's own
+    variances: Variances | None = None
+
+
+class KernelModel(Model[RidgeFit]):
+    """A fitted f(x) + b. Subclasses say how it is fitted, and may keep the leading dimension over penalties."""
+
+    def __init__(self, kernel: nn.Module, solver: Solver | None, intercept: bool) -> None:
+        super().__init__()
+        self.kernel = as_kernel(kernel)
+        self.solver = check_solver(solver)
+        self.intercept = bool(intercept)
+
+    def forward(self, x: Data) -> Tensor:
+        """Predictions for x (q, d), on the model's device; differentiable in x.
+
+        They have the dtype of x, or float64 if float32 would lose the digits in which the labels differ.
+        """
+        state = self.state
+        if torch.compiler.is_exporting():
+            return self._predictions(state, x if x.ndim == 2 else x[:, None])
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(x)  # tracing would store the whole kernel block
+        with full_precision():
+            return self._predictions(state, self._queries(x))
+
+    @torch.no_grad()
+    def predict(self, x: Data) -> Any:
+        """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise."""
+        return like_input(self(x), x)
+
+    @full_precision()
+    def variance(self, x: Data) -> Any:
+        """k(z, z) - k' (K + n penalty / w)^-1 k at each row z of x (q, d), plus the intercept's share, as (q,).
+
+        That is the posterior variance of f(z) + b in the Gaussian process whose mean is this fit, in the kernel's
+        units and without the noise. All outputs share it. A tensor gives a tensor that is differentiable in it, and
+        anything else a NumPy array. The first call does most of the work, and the model keeps that until `release`.
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.variance)(x)  # its steps depend on the data
+        state, rows, workspace = self.state, self._queries(x), self._workspace
+        if state.evidence is None:
+            raise ValueError(
+                "variance needs a refit: this fit holds no weights, as it is from format 1 or has forgotten its rows"
+            )
+        if workspace.variances is None:
+            with torch.inference_mode(False), torch.no_grad():
+                workspace.variances = state.evidence.variances(state.solution, state.penalties)
+        return like_input(self._shaped_variances(workspace.variances(rows)).to(rows.dtype), x)
+
+    def release(self) -> Self:
+        """Free the factors kept for `variance` and for further solves. Any that is needed again is made again."""
+        self._derived = None
+        return self
+
+    def forget_rows(self) -> Self:
+        """Drop what only `variance` needs: the weights, and for an approximate fit a summary or sample of its rows."""
+        self.state = replace(self.state, evidence=None)
+        return self
+
+    @property
+    def solution(self) -> Solution:
+        """How the solve went: its ``method``, true ``residual``, ``iterations``, ``history`` and ``converged``."""
+        return self.state.solution
+
+    @property
+    def coefficients(self) -> Tensor:
+        """The weights of k(., z) at ``solution.centers``, which for an exact kernel solve are the training rows."""
+        return self._shaped(self.solution.coefficients.movedim(1, 0))
+
+    @property
+    def bias(self) -> Tensor:
+        """The intercept b."""
+        return self._shaped(self.solution.intercepts)
+
+    @property
+    def hilbert_norm(self) -> Tensor:
+        """|f| in the kernel's Hilbert space, for each output."""
+        return self._shaped(self.solution.hilbert_norms)
+
+    @property
+    def _workspace(self) -> Workspace:
+        if self._derived is None:
+            self._derived = Workspace()
+        return self._derived
+
+    def _queries(self, x: Data) -> Tensor:
+        state = self.state
+        return as_features(x, columns=state.columns, width=state.width).to(state.solution.centers.device)
+
+    def _predictions(self, state: RidgeFit, x: Tensor) -> Tensor:
+        return self._shaped(state.solution(x).movedim(1, 0)).to(torch.promote_types(x.dtype, state.label_dtype))
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        """From (penalties, ..., outputs) to the shape that the labels suggest."""
+        return (values if self.state.label_shape else values[..., 0])[0]
+
+    def _shaped_variances(self, variances: Tensor) -> Tensor:
+        """From (q, penalties)."""
+        return variances[:, 0]
+
+    def _problem(
+        self, rows: Rows, penalties: Iterable[float], x_target: Data = None, leave_one_out: bool = False
+    ) -> Problem:
+        with rows.team.together():
+            penalties = as_penalties(penalties)
+            kernel = frozen_copy(self.kernel, rows.device)
+            for x, _, _ in rows:
+                check_kernel(kernel, x)
+            target = None if x_target is None else rows.as_features(x_target, "x_target")
+        return Problem(kernel, rows, penalties, self.intercept, leave_one_out, target)
+
+    def _prepare(self, problem: Problem, *other_settings: object) -> Prepared:
+        team, solver = problem.rows.team, self.solver or Exact()
+        if team.size > 1:
+            # Processes that solved different problems would mix them without a sign, or wait for each other for ever.
+            options = {name: value for name, value in vars(solver).items() if isinstance(value, str | int | float)}
+            flags = problem.intercept, problem.leave_one_out, problem.target is None, *other_settings
+            team.agree("the settings of the fit", (problem.penalties, type(solver).__name__, options, flags))
+            team.agree("the kernel or its parameters", fingerprint(problem.kernel))
+        with team.in_step():
+            return choose(solver, Job.of(problem)).prepare(problem)

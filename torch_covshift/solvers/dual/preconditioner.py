@@ -1,0 +1,176 @@
+"""Preconditioners for the exact solver: the protocol, and the default one."""
+
+import math
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ...kernels import Matern
+from ...kernels.base import is_plain
+from ...kernels.pairs import Pairs
+from ...kernels.tree import Mapper, leaves, takes_batches
+from ...linalg.pivoted_cholesky import PivotedCholesky
+from ...linalg.preconditioner import LowRankInverse
+from ...linalg.sparse_inverse import LowRankPlusSparseInverse, earlier_neighbours
+from ...operators import KernelOperator
+from ...runtime.memory import free_bytes
+from ...runtime.progress import progress_bar
+from ..costs import IterationCosts, expected_iterations
+from ..precision import preconditioner_dtype
+from .matrix import WeightedKernel
+
+_MEMORY_SHARE = 0.4  # of what is free
+_FACTOR_SHARE = 0.8  # of that, for the factor itself
+_SQUARE_BYTES = 64  # for each squared rank: the Gram matrix, and its copies while it is factored
+_AFFORDABLE_PRODUCTS = 10  # room is made for the rank at which n rank^2 equals the cost of so many products
+_BLOCKS = 14  # in which that room is filled: enough to see how fast the iterations fall
+_LEAST_BLOCK, _LARGEST_BLOCK = 64, 512  # pivots at a time: matrix products are slow below, and gain no more above
+_LEAST_POWER, _LARGEST_POWER = 0.4, 2.0  # of the rank, by which iterations fall: from rough kernels to smooth ones
+_TRIAL_GROWTH = 1.1
+_LEAST_PATIENCE = 40
+_BUILDS_IN_PATIENCE = 4  # twice the rank costs four times as much
+
+
+class Preconditioner(ABC):
+    """An approximation to the inverse of a `WeightedKernel`. Subclass it with `solve`, and ignore the intercept."""
+
+    iterations: float = 20  # that a solve is expected to take, which says whether storing the matrix pays
+    patience: int = _LEAST_PATIENCE  # iterations after which `strengthen` is called
+    nbytes: float = math.inf  # that it holds: if they are few, a fitted model keeps it
+
+    @abstractmethod
+    def solve(self, residual: Tensor, which: Tensor) -> Tensor:
+        """About (S K S + damping I)^-1 residual, by a symmetric and positive definite map.
+
+        residual: (n, c) in float64; among several processes, the rows ``matrix.own`` of that.
+        which: (c,), the number of each column's damping in ``matrix.dampings``.
+        """
+
+    def strengthen(self, operator: KernelOperator) -> bool:
+        """Become a better approximation, as iterations are slow. Returns whether it did. ``operator`` is K."""
+        return False
+
+    def widen(self, operator: KernelOperator) -> bool:
+        """Move to float64, as rounding holds the iterations up. Returns whether there was anything to move."""
+        return False
+
+
+class LowRankPreconditioner(Preconditioner):
+    """A randomly pivoted Cholesky factor, and for Matern kernels a sparse term, each as large as pays for itself."""
+
+    def __init__(
+        self,
+        matrix: WeightedKernel,
+        operator: KernelOperator,
+        outputs: int,
+        tol: float,
+        max_rank: int | None,
+        seed: int,
+    ) -> None:
+        self._matrix = matrix
+        self._tol = tol
+        self._max_rank = max_rank or len(matrix)
+        self._seed = seed
+        self._columns = outputs * len(matrix.dampings) ** 0.5  # larger penalties drop out early
+        alone = matrix.team.size == 1 and len(matrix.dampings) == 1  # the sparse term serves one damping and process
+        self._rough = _roughest_part(matrix) if alone and takes_batches(matrix.kernel) else None
+        self._build(operator)
+
+    def solve(self, residual: Tensor, which: Tensor) -> Tensor:
+        return self._inverse.solve(residual, which)
+
+    def strengthen(self, operator: KernelOperator) -> bool:
+        if self._exhausted:
+            return False
+        del self._inverse  # its memory is needed for the next
+        self._build(operator, 2 * self.rank)
+        return True
+
+    def widen(self, operator: KernelOperator) -> bool:
+        if self.dtype == torch.float64:
+            return False
+        del self._inverse
+        self._build(operator)
+        return True
+
+    def _build(self, operator: KernelOperator, least_rank: int = 0) -> None:
+        matrix, count = self._matrix, len(self._matrix)
+        self.dtype = torch.promote_types(
+            operator.dtype, preconditioner_dtype(count, matrix.level, min(matrix.dampings))
+        )
+        product = max(matrix.team.collect(operator.cost(self._columns)))
+        nu = self._rough[0] if self._rough else None
+        costs = IterationCosts(count, self._columns, product, self.dtype, matrix.x.device, nu)
+        cholesky = self._factor(
+            operator if operator.dtype == self.dtype else matrix.operator(self.dtype), costs, least_rank
+        )
+        self.rank = cholesky.rank
+        self.nbytes = cholesky.factor.nbytes
+        self.patience = max(
+            _LEAST_PATIENCE, int(_BUILDS_IN_PATIENCE * costs.build(self.rank) / costs.iteration(self.rank))
+        )
+        self._inverse = self._invert(cholesky, sparse=costs.sparse_saving(self.rank, self.iterations) > 0)
+
+    def _invert(self, cholesky: PivotedCholesky, sparse: bool) -> LowRankInverse | LowRankPlusSparseInverse:
+        matrix, missed = self._matrix, float(cholesky.remainder.mean())
+        if self._rough and sparse:
+            nu, points = self._rough
+            # A little extra on the diagonal damps the few rows that their neighbours seem to predict too well.
+            damping = matrix.dampings[0] + missed * nu / 3
+            with suppress(torch.linalg.LinAlgError):  # beside a far larger term, the remainder is lost to rounding
+                groups = earlier_neighbours(points, self._seed)
+                return LowRankPlusSparseInverse(cholesky.factor, matrix.blocks, groups, damping, matrix.centring.unit)
+        dampings = [damping + missed for damping in matrix.dampings]
+        return LowRankInverse(cholesky.factor, dampings, matrix.centring.unit, matrix.team)
+
+    def _factor(self, operator: KernelOperator, costs: IterationCosts, least_rank: int) -> PivotedCholesky:
+        matrix = self._matrix
+        limit = min(self._max_rank, rank_limit(matrix, self.dtype))
+        affordable = int(math.sqrt(_AFFORDABLE_PRODUCTS * costs.product / len(matrix)))
+        room = min(limit, max(least_rank, _LEAST_BLOCK, affordable))
+        block = min(_LARGEST_BLOCK, max(_LEAST_BLOCK, affordable // _BLOCKS, least_rank // 8), limit // 3 + 1)
+        scale = matrix.root[:, 0]
+        cholesky = PivotedCholesky(operator.block, matrix.diagonal, scale, room, self.dtype, self._seed, matrix.team)
+        history = [(0, 0.0)]
+        with progress_bar("preconditioner", unit=" pivots") as bar:
+            # The newest rows of the factor stand for the largest eigenvalue that it leaves out.
+            while left_out := cholesky.grow(block):
+                bar.update(cholesky.rank - bar.n)
+                history.append((cholesky.rank, expected_iterations(left_out, min(matrix.dampings), self._tol)))
+                if cholesky.rank >= least_rank and not _worth_growing(history, costs):
+                    break
+        self._exhausted = cholesky.rank == limit or (not left_out and cholesky.rank < room)
+        self.iterations = history[-1][1]
+        return cholesky
+
+
+def rank_limit(matrix: WeightedKernel, dtype: torch.dtype) -> int:
+    """The largest rank of a factor that free memory allows."""
+    budget = _MEMORY_SHARE * min(matrix.team.collect(free_bytes(matrix.x.device)))
+    row_bytes = len(matrix) / matrix.team.size * dtype.itemsize
+    return max(1, int(min(len(matrix), _FACTOR_SHARE * budget / row_bytes, math.sqrt(budget / _SQUARE_BYTES))))
+
+
+def _roughest_part(matrix: WeightedKernel) -> tuple[float, Tensor] | None:
+    """The nu of the kernel's roughest Matern part, and the rows in that part's unit of length."""
+    x, parts = matrix.x.double(), []
+    mapper = Mapper(Pairs(x, x))
+    for term in leaves(matrix.kernel):
+        if is_plain(term.leaf, Matern):
+            pairs = mapper.through(term.transforms)
+            parts.append((term.leaf.nu, pairs.scaled(term.leaf.scale(pairs.x.shape[1]))[0]))
+    return min(parts, key=lambda part: (part[0], -part[1].shape[1]), default=None)
+
+
+def _worth_growing(history: list[tuple[int, float]], costs: IterationCosts) -> bool:
+    """Whether a slightly larger rank saves more than it costs, if iterations go on falling as a power of it.
+
+    history: each rank so far with its expected iterations. The power is fitted to the last third.
+    """
+    if len(history) < 4:
+        return True
+    (earlier_rank, earlier), (rank, iterations) = history[max(2, len(history) * 2 // 3 - 1)], history[-1]
+    power = min(_LARGEST_POWER, max(_LEAST_POWER, math.log(earlier / iterations) / math.log(rank / earlier_rank)))
+    return costs.total(_TRIAL_GROWTH * rank, iterations / _TRIAL_GROWTH**power) < costs.total(rank, iterations)

@@ -1,0 +1,1 @@
+"""Solves over the features Phi of a basis: (Phi.T W Phi + damping I) beta = Phi.T W y."""

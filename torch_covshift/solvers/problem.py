@@ -1,0 +1,114 @@
+"""What solvers take and give."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ..features.base import Basis
+from ..kernels.pairs import Pairs
+from ..operators import build_operator
+from ..rows import Batch, Rows
+from ..runtime.memory import require_memory
+from ..state import saved_as
+from .probes import LabelledSample, Probes
+
+_COPIES_OF_ROWS = 4  # that an exact fit holds in float64: the rows, scaled, and packed for each side of a product
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For each penalty, minimise (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2."""
+
+    kernel: nn.Module  # frozen, and on the device of the rows
+    rows: Rows
+    penalties: tuple[float, ...]
+    intercept: bool  # whether b is free, rather than 0
+    leave_one_out: bool = False  # whether solutions need their ``loo_residuals``
+    target: Tensor | None = None  # (q, d): rows at which the user will predict
+    gradients: bool = False  # whether solutions will be differentiated, which takes more accuracy
+    basis: Basis | None = None  # for a solver over features, in place of one that it would draw
+
+    @property
+    def dampings(self) -> list[float]:
+        """n * penalty, which is what is added to the diagonal."""
+        return [self.rows.count * penalty for penalty in self.penalties]
+
+    @property
+    def label_offset(self) -> Tensor:
+        """(k,): taken off the labels first, so that a large mean costs no digits."""
+        return self.rows.label_mean * self.intercept
+
+    @cached_property
+    def labelled_sample(self) -> LabelledSample:
+        return LabelledSample.of(self.rows)
+
+    @cached_property
+    def probes(self) -> Probes:
+        return Probes.of(self.rows, self.labelled_sample, self.target, self.intercept)
+
+    def owning_its_rows(self) -> Self:
+        """The same problem, safe from later changes to the caller's tensors. Rows on disk are not copied."""
+        if not self.rows.resident:
+            return self
+        batches = [Batch(*(part.clone() for part in batch)) for batch in self.rows.read()]
+        return replace(self, rows=replace(self.rows, read=lambda: batches))
+
+    def whole(self) -> Batch:
+        """A copy of every process's rows, in memory."""
+        rows = self.rows
+        with rows.team.together():
+            needed = 8 * _COPIES_OF_ROWS * rows.count * (rows.width + len(rows.label_mean))
+            require_memory(needed, rows.device, f"an exact fit of {rows.count:,} rows", "use solvers.Nystrom")
+        return rows.whole()
+
+    def relabelled(self, labels: Tensor) -> Self:
+        """The same problem for the float64 ``labels`` (n, k) of all processes' rows."""
+        rows = self.rows
+
+        def read() -> Iterator[Batch]:
+            first = rows.first
+            for batch in rows.read():
+                yield batch._replace(y=labels[first : first + len(batch.x)])
+                first += len(batch.x)
+
+        label_sum = torch.stack([batch.weights.to(labels.device) @ batch.y for batch in read()]).sum(0)
+        label_mean = rows.team.sum(label_sum) / rows.total_weight
+        return replace(self, rows=replace(rows, read=read, label_mean=label_mean, label_shape=(labels.shape[1],)))
+
+
+@saved_as("Solution")
+@dataclass(frozen=True)
+class Solution:
+    """f(x) + b = kernel(x, centers) @ coefficients + intercepts, for p penalties and k outputs."""
+
+    kernel: nn.Module
+    centers: Tensor  # (m, .)
+    coefficients: Tensor  # (m, p, k), float64 like the rest
+    intercepts: Tensor  # (p, k)
+    hilbert_norms: Tensor  # (p, k)
+    residual: float  # true and relative; the largest over penalties and outputs
+    iterations: int = 0
+    converged: bool = True
+    loo_residuals: Tensor | None = None  # (n, p, k): y_i less its prediction by the fit without row i
+    dtype: torch.dtype = torch.float64  # the least precision in which predictions are accurate
+    history: tuple[float, ...] = ()  # the running relative residual after each iteration
+    method: str = ""  # which algorithm ran
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(q, d) to (q, p, k) in float64, differentiable in x."""
+        coefficients = self.coefficients.flatten(1)
+        if torch.compiler.is_compiling():
+            values = Pairs(x.double(), self.centers.double()).evaluate(self.kernel) @ coefficients
+        else:
+            dtype = torch.promote_types(x.dtype, self.dtype)
+            values = build_operator(self.kernel, x, self.centers, dtype).apply(coefficients)
+        return values.unflatten(1, self.intercepts.shape) + self.intercepts
+
+
+def relative_residual(residual: Tensor, rhs: Tensor) -> float:
+    """The largest ratio of norms over the first dimension, where 0 / 0 is 0."""
+    return float((residual.norm(dim=0) / rhs.norm(dim=0).clamp_min(torch.finfo(rhs.dtype).tiny)).max())
