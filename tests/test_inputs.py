@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import torch_covshift as cs
 from torch_covshift.inputs import as_groups, merge_copies
+from torch_covshift.rows import as_rows
 
 X = np.random.default_rng(0).integers(0, 2, (20, 3)) * np.array([1.0, 5.0, 9.0])
 Y = X.sum(1)
@@ -161,3 +162,9 @@ def test_masks_are_never_dropped():
     for call in (lambda: fit(list(masked)), lambda: cs.kernels.RBF()(masked), lambda: cs.truncate(masked[:, 2])):
         with pytest.raises(ValueError, match="missing"):
             call()
+
+
+@given(st.lists(st.integers(1, 25), min_size=1, max_size=3))
+def test_samples_from_one_pass_equal_separate_ones(sizes):
+    rows = as_rows([(X[:7], Y[:7], Y[:7]), (X[7:], Y[7:], Y[7:])])
+    torch.testing.assert_close(rows.samples(sizes, 3), [rows.sample(size, 3) for size in sizes])

@@ -11,9 +11,9 @@ from .ratios.truncation import chosen_level
 class TruncatedLoss(nn.Module):
     """mean_i min(ratio_i, threshold) loss(prediction_i, y_i), where threshold = sqrt(num_rows * second_moment).
 
-    ``num_rows`` counts the whole training set, over all ranks. Neither the threshold nor any normalisation depends
-    on the batch, so a random batch's gradient is unbiased for that of the whole set. ``loss`` is the squared error
-    by default, and must not reduce over rows: ``nn.CrossEntropyLoss(reduction="none")``, for example.
+    ``num_rows`` counts the whole training set, over all processes. Neither the threshold nor any normalisation
+    depends on the batch, so a random batch's gradient is unbiased for that of the whole set. ``loss`` is the squared
+    error by default, and must not reduce over rows: ``nn.CrossEntropyLoss(reduction="none")``, for example.
     """
 
     def __init__(

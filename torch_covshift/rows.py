@@ -43,16 +43,16 @@ def evenly(batch: Batch) -> Tensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """This rank's rows, with totals over all ranks."""
+    """This process's rows, with totals over all processes."""
 
     read: Callable[[], Iterable[Batch]]
     resident: bool  # whether they are a single batch on the device
     count: int
-    first: int  # the position of this rank's first row among all
+    first: int  # the position of this process's first row among all
     total_weight: float
     label_mean: Tensor  # (k,), weighted
     label_shape: tuple[int, ...]  # () or (k,)
-    examples: Tensor  # (at most 64, d): evenly spaced rows, the same on every rank
+    examples: Tensor  # (at most 64, d): evenly spaced rows, the same on every process
     columns: Columns
     dtype: torch.dtype
     device: torch.device
@@ -64,7 +64,7 @@ class Rows:
 
     @cached_property
     def typical(self) -> Tensor:
-        """(1, d): a row drawn by weight, which does not depend on batches or ranks."""
+        """(1, d): a row drawn by weight, which does not depend on batches or processes."""
         return self.sample(1, 0)[0]
 
     def __iter__(self) -> Iterator[Batch]:
@@ -73,33 +73,35 @@ class Rows:
             yield Batch(x.to(self.device, self.dtype), y.to(self.device), weights.to(self.device))
 
     def whole(self) -> Batch:
-        """A copy of every rank's rows."""
+        """A copy of every process's rows."""
         return Batch(*(self.team.gather(part) for part in _concatenate(self)))
 
     def sample(self, size: int, seed: int, importance: Callable[[Batch], Tensor] = by_weight) -> tuple[Tensor, Tensor]:
         """Up to ``size`` distinct rows of x in order of priority, and weights under which their sums are unbiased.
 
-        This is priority sampling: important rows are always kept, and the draw does not depend on batches or ranks.
+        This is priority sampling: important rows are always kept, and the draw does not depend on batches or processes.
         """
         return self.samples([size], seed, importance)[0]
 
     def samples(
         self, sizes: Sequence[int], seed: int, importance: Callable[[Batch], Tensor] = by_weight
     ) -> list[tuple[Tensor, Tensor]]:
-        """`sample` for several sizes, from one pass."""
-        random, size = random_stream(seed, "rows"), max(sizes)
+        """The `sample` of each size, from one pass over the rows. Each holds the smaller ones."""
+        most = max(sizes) + 1
+        random = random_stream(seed, "rows")
         random.bit_generator.advance(self.first)  # type: ignore[attr-defined]
         kept: list[Tensor] = []
         for batch in self:
             scores, noise = importance(batch), 1 - torch.from_numpy(random.random(len(batch.x))).to(self.device)
-            best = _highest([scores / noise, scores, batch.x, batch.weights], size + 1)
-            kept = _highest([torch.cat(pair) for pair in zip(kept, best)], size + 1) if kept else best
-        priority, scores, x, weights = _highest([self.team.gather(part) for part in kept], size + 1)
-        found, positive = [], int(priority.count_nonzero())
+            best = _highest([scores / noise, scores, batch.x, batch.weights], most)
+            kept = _highest([torch.cat(pair) for pair in zip(kept, best)], most) if kept else best
+        priority, scores, x, weights = _highest([self.team.gather(part) for part in kept], most)
+        positive = int(priority.count_nonzero())
+        found = []
         for size in sizes:
             cutoff = priority[size] if len(priority) > size else priority.new_zeros(())
-            taken = slice(min(size, positive))
-            found.append((x[taken], weights[taken] * (cutoff / scores[taken]).clamp_min(1)))
+            top = slice(min(size, positive))
+            found.append((x[top], weights[top] * (cutoff / scores[top]).clamp_min(1)))
         return found
 
     def as_features(self, data: Data, name: str) -> Tensor:
@@ -131,7 +133,7 @@ def as_rows(
         read=(lambda: _slices(batch)) if in_memory and not resident else read,
         resident=resident,
         count=sum(counts),
-        first=sum(counts[: team.rank]),
+        first=sum(counts[: team.process]),
         total_weight=total_weight,
         label_mean=team.sum(torch.as_tensor(label_sum, device=device).reshape(-1)) / total_weight,
         label_shape=label_shape,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import fingerprints
-from ..runtime.threads import serial_blas
+from ..runtime.process import serial_blas
 from .overlap import measure_overlap
 from .samples import FOLDS, Sample, Samples, blocks
 from .ties import SURVEY_ROWS, Ties, tied_columns

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.blas import gram
-from ..runtime.threads import serial_blas
+from ..runtime.process import serial_blas
 from ..state import saved_as
 from .expansion import Folded, KernelRatio
 from .samples import FOLDS

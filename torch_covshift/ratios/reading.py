@@ -37,7 +37,7 @@ def read_samples(
     require_same_order(source, weights, groups)
     require_same_order(target, target_groups)
     columns = column_names(source)
-    used = _used_columns(ignore, columns, len(columns) if columns else as_features(source, "source").shape[1])
+    used = used_columns(ignore, columns, len(columns) if columns else as_features(source, "source").shape[1])
     x, z = read_rows(source, "source", columns, used), read_rows(target, "target", columns, used)
     for side, rows in (("source", x), ("target", z)):
         if len(rows) == 0:
@@ -72,7 +72,8 @@ def _only(names: tuple[str, ...], used: tuple[bool, ...]) -> tuple[str, ...]:
     return tuple(name for name, kept in zip(names, used) if kept)
 
 
-def _used_columns(ignore: Ignore, columns: Columns, width: int) -> tuple[bool, ...]:
+def used_columns(ignore: Ignore, columns: Columns, width: int) -> tuple[bool, ...]:
+    """For each column, whether ``ignore`` leaves it in."""
     used = [True] * width
     for column in [ignore] if isinstance(ignore, str | numbers.Integral) else ignore:  # type: ignore[union-attr]
         if isinstance(column, str) and column in (columns or ()):

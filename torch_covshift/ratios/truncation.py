@@ -29,7 +29,8 @@ def truncate(
     """min(ratios, threshold), where the threshold is sqrt(n * second_moment) unless it is given.
 
     The second moment defaults to its lower bound, 1. It is not estimated from the ratios: that would make the
-    threshold their Euclidean norm, which truncates nothing. With a torch.distributed ``group``, n counts all ranks.
+    threshold their Euclidean norm, which truncates nothing. With a torch.distributed ``group``, n counts the rows of
+    all processes.
     """
     team = Team(group)
     with team.together():

@@ -2,164 +2,234 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from ..inputs import Data, as_features, as_labels, positive_integer
-from ..kernels.base import as_kernel, check_kernel, is_plain
-from ..kernels.pairs import Block, Pairs, diagonal, distance_factors
-from ..kernels.stationary import Profile, Radial
+from ..inputs import (
+    Data,
+    as_features,
+    as_groups,
+    as_labels,
+    as_weights,
+    first_rows,
+    merge_copies,
+    positive_integer,
+    require_same_order,
+)
+from ..kernels.base import as_kernel, own_copy
+from ..kernels.pairs import Pairs, diagonal
+from ..kernels.stationary import Stationary
 from ..preprocessing.labels import label_link
-from ..preprocessing.scaling import standardise
+from ..ratios.samples import totals
 from ..runtime.precision import full_precision
 from ..runtime.randomness import random_stream, shuffled
-from ..state import frozen_copy, saved_as
+from ..runtime.rates import throughput
+from ..state import frozen_copy
+from .gaussian_process import PRIOR_WIDTH, Level, Observations, Process
+from .gaussian_process import NoiseModel as NoiseModel
 
-_BLOCK_ROWS = 340  # three such blocks learn as well as one of 1,000 rows, at a third of the cost
-_STEP_ROWS = 3 * _BLOCK_ROWS
+_BLOCK_ROWS = 340  # on a CPU: three such blocks learn as well as one of 1,000 rows, at a third of the cost
+_BLOCKS = 3  # in each step
 _MOST_ROWS = 50_000
-_PRIOR_WIDTH = 1.25  # the standard deviation of every parameter around its start
+_FEWEST_STEPS = 30  # and as many again for each tenfold of the rows that a step sees
 _LEARNING_RATE = 0.2
+_MEAN_MEMORY, _SQUARE_MEMORY = 0.7, 0.9  # Adam's betas, short because there are few steps
 _WEAK_GRADIENT = 2.0  # nats per unit: parameters with less evidence than this move slowly, which curbs overfitting
-_LEAST_NOISE = 1e-4  # of the labels' variance
+_NUDGE = 1e-3  # of the parameters, to measure the likelihood's curvature
 
-
-@saved_as("NoiseModel")
-@dataclass(frozen=True)
-class NoiseModel:
-    """The noise variance relative to its typical value: exp(slopes . clamp((x - centre) * gain, -3, 3))."""
-
-    centre: Tensor
-    gain: Tensor
-    slopes: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (((x - self.centre) * self.gain).clamp(-3, 3) @ self.slopes).clamp(-4, 4).exp()
+_NOISE_TO_SIGNAL = [1e-3, 1e-2, 0.1, 1.0]  # tried for a kernel that has not been through the descent
+_SHRINKINGS = (1 / 4, 1 / 16, 1 / 64)  # of lengthscales: the descent covers a factor of 2 with ease
+_STRETCHINGS = (16.0, 256.0)
+_FINE_STRUCTURE = 5.0  # standard errors of the correlation between neighbouring residuals
+_UNEXPLAINED = 0.5  # of the labels' variance, above which other lengthscales are tried in any case
+_WORTH_A_DESCENT = 5.0  # nats
+_SAMPLING_ERROR = 0.05  # nats a row, allowed for where the likelihood is that of some of the rows only
 
 
 @dataclass(frozen=True)
 class LearnedKernel:
-    """``KernelRidge(kernel, penalty).fit(x, y, weights=1 / noise(x))`` is the process's posterior mean."""
+    """``KernelRidge(kernel, penalty).fit(x, y, weights=weights / noise(x))`` is the process's posterior mean."""
 
     kernel: nn.Module
-    penalty: float
+    penalty: float  # from all the noise, that of the groups included
     noise: NoiseModel
+    log_likelihood: float  # of the standardised labels, for each row and output
+    group_share: float  # of the noise variance, that the rows of a group have in common; 0 without groups
 
 
 @full_precision()
 @torch.inference_mode(False)
-def learn_kernel(
-    kernel: nn.Module, x: Data, y: Data, *, uneven_noise: bool = False, steps: int | None = None, seed: int = 0
-) -> LearnedKernel:
-    """Minimise y' C^-1 y / 2 + log det C / 2 + a Gaussian prior around the start, for C = a K + noise + 1.
-
-    x is (n, d) and y is (n,) or (n, k). Every parameter that requires a gradient is learned, on a copy. Each step
-    sees a few blocks of nearby rows, taken as independent, so its cost does not grow with n.
-    """
-    x = as_features(x).detach()
-    y = as_labels(y, x).detach()
-    if len(x) < 2:
-        raise ValueError(f"x needs at least 2 rows, not {len(x)}")
-    if steps is None:
-        steps = round(30 * (1 + max(0, math.log10(min(len(x), _MOST_ROWS) / _STEP_ROWS))))
-    random, count = random_stream(seed, "kernel learning"), len(x)
-    kept = shuffled(count, random, x.device)[:_MOST_ROWS]
-    x, y = x[kept].double(), y.reshape(count, -1)[kept]
-    x, y = _without_copies(x, y)
-    process = _Process(copy.deepcopy(as_kernel(kernel)).to(x.device).eval(), x, uneven_noise)
-    _descend(process, x, label_link(y)(y), positive_integer(steps, "steps"), random)
-    with torch.no_grad():
-        penalty = float(process.noise_level() / process.amplitude()) / count
-        return LearnedKernel(frozen_copy(process.kernel, x.device), penalty, process.noise())
-
-
-def _without_copies(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows repeated with their labels would pass for proof that there is no noise."""
-    rows = torch.cat([x, y], 1).unique(dim=0)
-    return rows[:, : x.shape[1]], rows[:, x.shape[1] :]
-
-
-class _Process(nn.Module):
-    """The covariance of standardised labels."""
-
-    def __init__(self, kernel: nn.Module, x: Tensor, uneven_noise: bool) -> None:
-        super().__init__()
-        check_kernel(kernel, x)
-        with torch.no_grad():
-            self.size = float(diagonal(kernel, x[:_STEP_ROWS]).mean()) or 1.0
-        self.kernel, self.scaling = kernel, standardise(x)
-        self.log_amplitude, self.log_noise = nn.Parameter(x.new_zeros(())), nn.Parameter(x.new_zeros(()))
-        self.slopes = nn.Parameter(x.new_zeros(x.shape[1]), requires_grad=uneven_noise)
-
-    def amplitude(self) -> Tensor:
-        return self.log_amplitude.exp() / self.size
-
-    def noise_level(self) -> Tensor:
-        return 0.1 * (1.5 * self.log_noise).exp() + _LEAST_NOISE
-
-    def noise(self) -> NoiseModel:
-        return NoiseModel(self.scaling.centre, self.scaling.gain, self.slopes * (1.2 / len(self.slopes) ** 0.5))
-
-    def surrogate(self, x: Tensor, y: Tensor) -> Tensor:
-        """A number with the gradient of the negative log likelihood, which is <C^-1 - a a', dC> / 2 for a = C^-1 y."""
-        signal, amplitude = _LearningPairs(x, x).evaluate(self.kernel), self.amplitude()
-        noise = self.noise_level() * self.noise()(x)
-        with torch.no_grad():
-            covariance = (signal * amplitude).add_(1)
-            covariance.diagonal().add_(noise)
-            inverse = _inverse(covariance)
-            dual = inverse @ y.float()
-            slope = inverse.addmm_(dual, dual.T, beta=0.5, alpha=-0.5 / y.shape[1])
-        return amplitude * (slope.flatten() @ signal.flatten()) + slope.diagonal().double() @ noise
-
-
-def _inverse(covariance: Tensor) -> Tensor:
-    """With the least jitter that outweighs the rounding of float32, which is ample for a gradient."""
-    for jitter in (1e-6, 1e-5, 1e-4, 1e-3, 1e-2):
-        covariance.diagonal().mul_(1 + jitter)
-        factor, failed = torch.linalg.cholesky_ex(covariance)
-        if not failed:
-            return torch.cholesky_inverse(factor).T
-    raise ValueError("kernel is not finite and positive semi-definite on x")
-
-
-def _descend(process: _Process, x: Tensor, y: Tensor, steps: int, random: np.random.Generator) -> None:
-    """Adam with a short memory. It is written out because loading torch.optim takes as long as a small fit."""
-    parameters = [parameter for parameter in process.parameters() if parameter.requires_grad]
-    starts = [parameter.detach().clone() for parameter in parameters]
-    means, squares = ([torch.zeros_like(start) for start in starts] for _ in range(2))
-    for step in range(1, steps + 1):
-        blocks = _blocks(process.kernel, x, random)
-        with torch.enable_grad():
-            loss = torch.stack([process.surrogate(x[rows], y[rows]) for rows in blocks]).sum()
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        prior = sum(map(len, blocks)) / len(x) / _PRIOR_WIDTH**2
-        rate = _LEARNING_RATE * min(1, 2 * (steps + 1 - step) / steps) * math.sqrt(1 - 0.9**step) / (1 - 0.7**step)
-        for parameter, start, gradient, mean, square in zip(parameters, starts, gradients, means, squares):
-            gradient = gradient + prior * (parameter.detach() - start)
-            mean.lerp_(gradient, 0.3)
-            square.lerp_(gradient.square(), 0.1)
-            parameter.detach().addcdiv_(mean, square.sqrt() + _WEAK_GRADIENT, value=-rate)
-
-
 @torch.no_grad()
-def _blocks(kernel: nn.Module, x: Tensor, random: np.random.Generator) -> tuple[Tensor, ...]:
-    """Slabs of rows that are alike under the kernel. From many rows, they are cut from a patch of random size."""
-    count = min(len(x), round(_STEP_ROWS * (len(x) / _STEP_ROWS) ** random.random()))
-    rows = torch.from_numpy(random.choice(len(x), max(count, min(len(x), _STEP_ROWS)), replace=False)).to(x.device)
-    if len(rows) <= _BLOCK_ROWS:
-        return (rows,)
-    pool = x[rows]
-    likeness = Pairs(pool, pool[:2]).evaluate(kernel)
-    side = likeness[:, 0] - likeness[:, 1]
-    if len(rows) > _STEP_ROWS:
-        nearest = _order(diagonal(kernel, pool) - 2 * likeness[:, 0])[:_STEP_ROWS]
-        rows, side = rows[nearest], side[nearest]
-    return rows[_order(side)].chunk(math.ceil(len(rows) / _BLOCK_ROWS))
+def learn_kernel(
+    kernel: nn.Module,
+    x: Data,
+    y: Data,
+    weights: Data = None,
+    groups: Data = None,
+    *,
+    uneven_noise: bool = False,
+    steps: int | None = None,
+    seed: int = 0,
+) -> LearnedKernel:
+    """Minimise y' C^-1 y / 2 + log det C / 2 + a Gaussian prior around the start, for C = a K + 1 + noise.
+
+    Each step sees a few blocks of nearby rows, taken as independent, so its cost does not grow with n. The result is
+    never less likely than the kernel as given, and much shorter or longer lengthscales are tried if it fits badly.
+
+    Args:
+        kernel: the start. Every parameter that requires a gradient is learned, on a copy.
+        x: (n, d) rows. Those repeated with their labels count once.
+        y: (n,) or (n, k) labels.
+        weights: (n,) survey weights; ones by default. A row below their upper quartile counts as that much
+            noisier, and none counts for more than one observation.
+        groups: (n,) labels of any type. The rows of a group share a random effect, so the kernel gains nothing from
+            telling groups apart. By default there is none.
+        uneven_noise: whether the log noise variance is linear in x, and not constant.
+        steps: of Adam; by default 30, and up to about 80 for many rows.
+        seed: of the blocks.
+    """
+    require_same_order(x, y, weights, groups)
+    x = as_features(x).detach()
+    labels, mass = as_labels(y, x).detach(), as_weights(weights, x).detach()
+    codes = None if groups is None else as_groups(groups, x)
+    if mass.count_nonzero() < 2:
+        raise ValueError(f"x needs at least 2 rows with a positive weight, not {int(mass.count_nonzero())}")
+    random = random_stream(seed, "kernel learning")
+    rows, weight_per_precision = _observations(x, labels.reshape(len(x), -1), mass, codes, random)
+    learner = _Learner(rows, None if steps is None else positive_integer(steps, "steps"), random)
+    kernel = own_copy(as_kernel(kernel)).to(x.device).eval()
+    process, level = learner.learn(Process(kernel, rows.x, uneven_noise, codes is not None))
+    return LearnedKernel(
+        kernel=frozen_copy(process.kernel, x.device),
+        penalty=float(process.noise_level() / process.amplitude()) * weight_per_precision / len(x),
+        noise=process.noise(),
+        log_likelihood=level.log_likelihood / learner.checked.precisions.numel(),
+        group_share=0.0 if codes is None else float(process.group_share()),
+    )
+
+
+def _observations(
+    x: Tensor, y: Tensor, weights: Tensor, groups: Tensor | None, random: np.random.Generator
+) -> tuple[Observations, float]:
+    """The rows to learn from, in random order, and how much weight in a fit stands for a precision of 1."""
+    kept = weights.nonzero()[:, 0]
+    both = torch.cat([x[kept], y[kept]], 1)
+    copies = merge_copies(both)  # they would pass for proof that there is no noise
+    count = int(copies.max()) + 1
+    mass = totals(weights[kept], copies, count)
+    precisions = (mass / mass.sort().values[count * 3 // 4]).clamp(1e-12, 1)
+    order = shuffled(count, random, x.device)[:_MOST_ROWS]
+    rows = kept[first_rows(copies, count)[order]]
+    labels = label_link(y[rows])(y[rows])
+    found = Observations(x[rows].double(), labels, precisions[order], None if groups is None else groups[rows])
+    return found, float(mass.sum() / precisions.sum())
+
+
+class _Learner:
+    """Descents from the start, and from another if that proves likelier than where the first one ends."""
+
+    checked: Observations  # the blocks on which all are compared
+
+    def __init__(self, rows: Observations, steps: int | None, random: np.random.Generator) -> None:
+        self.rows = rows
+        self.random = random
+        self.count = len(rows.x)
+        # A factorisation takes time rows^3. Every CPU counts alike, so that a fit does not depend on the threads.
+        speed = 1.0 if rows.x.is_cpu else max(1.0, throughput(rows.x.device))
+        self.block_rows = round(_BLOCK_ROWS * speed ** (1 / 3))
+        self.step_rows = min(self.count, _BLOCKS * self.block_rows)
+        self.steps = steps or round(_FEWEST_STEPS * (1 + math.log10(self.count / self.step_rows)))
+
+    def learn(self, start: Process) -> tuple[Process, Level]:
+        self.checked = self._blocks(start.kernel, self.step_rows)
+        learned = self._descended(start)
+        level = learned.level(self.checked)
+        margin = _SAMPLING_ERROR * self.step_rows * (self.count > self.step_rows)
+        # Only the kernel starts afresh.
+        rival = copy.deepcopy(learned, {id(learned.kernel): start.kernel})
+        ratios = [*_NOISE_TO_SIGNAL, float(learned.noise_to_signal())]
+        rivals = [rival, *self._rescaled(rival, learned)]
+        rival_level, rival = max(((each.best_level(self.checked, ratios), each) for each in rivals), key=_score)
+        if rival_level.score <= level.score + margin:
+            return learned, level
+        rival.set_level(rival_level)
+        results = [(rival_level, rival)]
+        if rival_level.score > level.score + _WORTH_A_DESCENT:
+            learned = self._descended(rival)
+            results.append((learned.level(self.checked), learned))
+        return max(results, key=_score)[::-1]
+
+    def _rescaled(self, start: Process, learned: Process) -> list[Process]:
+        """The start at its likeliest other scale, if the learned process fits badly and that does better."""
+        if not _lengthscales(start):
+            return []
+        block = self.checked.take(slice(1))
+        residuals = learned.residuals(block)[0]
+        rough = _rough_features(block.x[0], residuals)
+        if not (rough.any() or residuals.square().mean() > _UNEXPLAINED):
+            return []
+        tried = ((each.best_level(block, _NOISE_TO_SIGNAL[1:3]), each) for each in _at_other_scales(start, rough))
+        level, best = max(tried, key=_score)
+        return [best] if level.score > learned.level(block).score else []
+
+    def _descended(self, start: Process) -> Process:
+        """A copy after Adam. It is written out because loading torch.optim takes as long as a small fit."""
+        process = copy.deepcopy(start)
+        parameters = [parameter for parameter in process.parameters() if parameter.requires_grad]
+        dtypes = [parameter.dtype for parameter in parameters]
+        values = parameters_to_vector(parameters)
+        vector_to_parameters(values, parameters)  # which makes them views, so that one update moves them all
+
+        def gradient(blocks: Observations) -> Tensor:
+            with torch.enable_grad():
+                parts = torch.autograd.grad(process.surrogate(blocks), parameters, materialize_grads=True)
+            return torch.cat([part.reshape(-1) for part in parts])
+
+        # A period must be right to a small part of a cycle over all the rows, and a usual step would lose it.
+        origin, block = values.clone(), self.checked.take(slice(1))
+        before = gradient(block)
+        values += _NUDGE
+        widths = (block.x.shape[1] * _NUDGE / (gradient(block) - before).abs()).sqrt()  # that cost about a nat a row
+        paces = widths.where(widths < _LEARNING_RATE, 1)
+        values.copy_(origin)
+
+        mean, square = torch.zeros_like(values), torch.zeros_like(values)
+        for step in range(1, self.steps + 1):
+            patch = round(self.step_rows * (self.count / self.step_rows) ** self.random.random())
+            slope = gradient(self._blocks(process.kernel, patch))
+            slope.add_(values - origin, alpha=self.step_rows / self.count / PRIOR_WIDTH**2)
+            mean.lerp_(slope, 1 - _MEAN_MEMORY)
+            square.lerp_(slope.square(), 1 - _SQUARE_MEMORY)
+            rate = _LEARNING_RATE * min(1, 2 * (self.steps + 1 - step) / self.steps)
+            rate *= math.sqrt(1 - _SQUARE_MEMORY**step) / (1 - _MEAN_MEMORY**step)
+            values.addcdiv_(mean * paces, square.sqrt() + _WEAK_GRADIENT, value=-rate)
+        for parameter, dtype in zip(parameters, dtypes):
+            parameter.data = parameter.data.to(dtype, copy=True)
+        return process
+
+    def _blocks(self, kernel: nn.Module, drawn: int) -> Observations:
+        """Equal slabs of rows that are alike under the kernel, cut from the closest patch of ``drawn`` random rows."""
+        parts = math.ceil(self.step_rows / self.block_rows)
+        if parts == 1:
+            return self.rows.take(None)  # type: ignore[arg-type]
+        # The rows are in random order, so any run of them is a random sample.
+        first = int(self.random.integers(self.count))
+        index = torch.arange(first, first + drawn, device=self.rows.x.device) % self.count
+        pool = self.rows.x[index]
+        likeness = Pairs(pool, pool[:2]).evaluate(kernel)
+        size = self.step_rows - self.step_rows % parts
+        patch = _order(diagonal(kernel, pool) - 2 * likeness[:, 0])[:size] if drawn > self.step_rows else slice(size)
+        side = likeness[:, 0] - likeness[:, 1]
+        return self.rows.take(index[patch][_order(side[patch])].view(parts, -1))
+
+
+def _score(result: tuple[Level, Process]) -> float:
+    return result[0].score
 
 
 def _order(values: Tensor) -> Tensor:
@@ -167,25 +237,26 @@ def _order(values: Tensor) -> Tensor:
     return (values * (1024 / values.abs().max().clamp_min(1e-300))).round().argsort(stable=True)
 
 
-class _LearningPairs(Pairs):
-    """Rows against themselves as float32 blocks, with the faster closed form for the gradient of radial kernels."""
-
-    def evaluate(self, kernel: Any) -> Block:
-        if is_plain(kernel, Radial):
-            return _RadialBlock.apply(self.scaled(kernel.scale(self.x.shape[1]))[0], kernel.profile)
-        return super().evaluate(kernel).float()
+def _lengthscales(process: Process) -> list[Tensor]:
+    """The logarithms of those that are learned."""
+    found = [part.log_lengthscale for part in process.kernel.modules() if isinstance(part, Stationary)]
+    return [parameter for parameter in found if parameter.requires_grad]
 
 
-class _RadialBlock(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, profile: Profile) -> Tensor:
-        left, right = distance_factors(rows, rows)
-        squared = (left @ right.T).float().clamp_min_(0).fill_diagonal_(0)
-        context.save_for_backward(rows.float(), profile.slope(squared, Pairs(rows, rows)))
-        return profile(squared, Pairs(rows, rows))
+def _rough_features(x: Tensor, residuals: Tensor) -> Tensor:
+    """(d,): along which features of x (n, d) neighbouring residuals (n, k) are alike, which shows missed detail."""
+    ordered = residuals[x.argsort(dim=0, stable=True)]
+    products = (ordered[1:] * ordered[:-1]).sum(2)
+    return products.sum(0) > _FINE_STRUCTURE * products.square().sum(0).sqrt()
 
-    @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        rows, slopes = context.saved_tensors
-        pulls = outer * slopes  # symmetric, as the likelihood's gradient is
-        return 4 * (pulls.sum(1, keepdim=True) * rows - pulls @ rows).double(), None
+
+def _at_other_scales(start: Process, rough: Tensor) -> Iterator[Process]:
+    """Copies with all lengthscales shorter or longer, and with only those of the ``rough`` (d,) features shorter."""
+    changes = [(factor, False) for factor in (*_SHRINKINGS, *_STRETCHINGS)]
+    if rough.any() and not rough.all():
+        changes += [(factor, True) for factor in _SHRINKINGS]
+    for factor, only_rough in changes:
+        process = copy.deepcopy(start)
+        for logarithm in _lengthscales(process):
+            logarithm += math.log(factor) * (rough if only_rough and logarithm.shape == rough.shape else 1)
+        yield process

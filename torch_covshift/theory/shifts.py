@@ -24,8 +24,9 @@ class Shift(ABC):
     width: int = 1
     bound: float  # B = sup q / p, which may be infinite
     second_moment: float  # V^2 = E_P (q / p)^2, which may be infinite
-    target_mean: float  # of each feature; they are independent under the target
+    target_mean: float  # of each feature
     target_variance: float
+    uncorrelated: bool = False  # whether the features are known to be so under the target
 
     def source(self, count: int, seed: int = 0, device: Device = "cpu") -> Tensor:
         return _draw(self._source, positive_integer(count, "count"), [seed, _SOURCE], device)
@@ -117,6 +118,7 @@ class SignShift(Shift):
     """
 
     target_mean, target_variance = 0.0, 1.0
+    uncorrelated = True
 
     def __init__(self, bound: float, width: int, hidden: str = "all") -> None:
         one_of(hidden, "hidden", ("all", "first"))

@@ -11,6 +11,10 @@ from torch import Tensor
 
 from .shifts import Device, Function, Shift
 
+_DRAWN_VALUES = 2**20
+_FEWEST_ROWS = 10_000
+_STANDARD_ERRORS = 4  # within which the drawn rows confirm the value for uncorrelated features
+
 
 @torch.no_grad()
 def target_error(
@@ -22,7 +26,10 @@ def target_error(
 
 @torch.no_grad()
 def affine_target_error(model: Function, truth: Function, shift: Shift, device: Device = "cpu") -> Tensor:
-    """In closed form, if model - truth is affine in x: its square at the mean, plus a variance for each feature."""
+    """If model - truth = a + b . (x - the target's mean), this is a^2 + b' S b, for the target's covariance S.
+
+    It is exact for uncorrelated features. For correlated ones, S comes from a large sample of the target.
+    """
     steps = torch.eye(shift.width + 1, dtype=torch.float64, device=device)[:, 1:]  # none, then one along each feature
     checks = steps.new_tensor([[-1.7], [0.4]]) * torch.linspace(1, 0.5, shift.width, device=device)
     x = shift.target_mean + math.sqrt(shift.target_variance) * torch.cat([steps, checks])
@@ -31,7 +38,14 @@ def affine_target_error(model: Function, truth: Function, shift: Shift, device: 
     rounding = 1e-6 * (values.abs().max() + truth(x).abs().max())
     if ((middle + slopes @ checks.T - values[..., -2:]).abs() > rounding).any():
         raise ValueError("model - truth is not affine in x: use target_error")
-    return middle[..., 0].square() + slopes.square().sum(-1)
+    exact = slopes.square().sum(-1)
+    if shift.width == 1 or shift.uncorrelated:
+        return middle[..., 0].square() + exact
+    count = max(_FEWEST_ROWS, _DRAWN_VALUES // shift.width)
+    standard = (shift.target(count, 0, device) - shift.target_mean) / math.sqrt(shift.target_variance)
+    squares = (slopes @ standard.T).square()
+    agrees = (squares.mean(-1) - exact).abs() <= _STANDARD_ERRORS * squares.std(-1) / math.sqrt(count)
+    return middle[..., 0].square() + exact.where(agrees, squares.mean(-1))
 
 
 def _differences(model: Function, truth: Function, x: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class TritonOperator(TiledOperator):
             if blocks.start < blocks.stop:
                 product[rows] = self._launch(left.part(rows), right, v, self.shape[1])[:, :outputs]
             return
-        for top in range(team.rank * _STRIP, self.shape[0], team.size * _STRIP):
+        for top in range(team.process * _STRIP, self.shape[0], team.size * _STRIP):
             rows, columns = slice(top, top + _STRIP), slice(top, None)
             strip = left.part(rows)
             mirrored = v.new_empty(len(strip.rows) // height, v.shape[1] - top)
