@@ -82,11 +82,11 @@ def test_refusals(call, message):
 
 @pytest.mark.parametrize(("correlation", "tolerance"), [(0.9, 0.01), (-0.5, 0.01), (0.0, 1e-12)])
 def test_the_affine_error_follows_a_correlated_target(correlation, tolerance):
-    class Correlated(theory.GaussianShift):
+    class Correlated(GaussianShift):
         width = 2
 
         def _target(self, random, count):
             return random.multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], count)
 
-    found = theory.affine_target_error(lambda x: x[:, 0], lambda x: x[:, 1], Correlated())
+    found = affine_target_error(lambda x: x[:, 0], lambda x: x[:, 1], Correlated())
     assert found.item() == pytest.approx(2 - 2 * correlation, rel=tolerance)
