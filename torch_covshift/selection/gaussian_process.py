@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..kernels.base import check_kernel, is_plain
 from ..kernels.pairs import Block, Pairs, call_like_input, diagonal, distance_factors
 from ..kernels.stationary import Profile, Radial
+from ..linalg.cholesky import factor_with_jitter
 from ..preprocessing.scaling import standardise
 from ..state import saved_as
 
@@ -167,15 +168,6 @@ class Process(nn.Module):
         log_determinant = 2 * factors.diagonal(0, 2, 3).log().sum(2, keepdim=True) + (mass / amplitudes).log1p()
         misfit = (square - along / (amplitudes + mass)) / amplitudes
         return -(misfit + log_determinant + count * (log_amplitudes + math.log(2 * math.pi))).sum(1) / 2
-
-
-def factor_with_jitter(matrices: Tensor, jitters: tuple[float, ...]) -> Tensor:
-    for jitter in jitters:
-        matrices.diagonal(dim1=-2, dim2=-1).mul_(1 + jitter)
-        factors, failed = torch.linalg.cholesky_ex(matrices)
-        if not failed.any():
-            return factors
-    raise ValueError("kernel is not finite and positive semi-definite on x")
 
 
 def _log_prior(log_amplitude: Any, log_noise: Any) -> Any:
