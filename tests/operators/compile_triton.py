@@ -30,13 +30,24 @@ class AbsentCard:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def compile_instead(*arguments, **options):
-    compiled = program.radial_product.warmup(*arguments, grid=(1,), **options)
+def replace_launches(receive):
+    """Each launch only compiles, and calls ``receive(compiled, arguments, options)``."""
+
+    def compiler(function):
+        def compile_instead(*arguments, **options):
+            receive(function.warmup(*arguments, grid=(1,), **options), arguments, options)
+
+        return defaultdict(lambda: compile_instead)
+
+    operator.radial_product = compiler(program.radial_product)
+    operator.radial_triangle = compiler(program.radial_triangle)
+
+
+def check(compiled, arguments, options):
     assert compiled.asm["cubin"] and compiled.metadata.shared <= LEAST_SHARED_MEMORY, options
     assert "mma" in compiled.asm["ptx"] or not options["PIECES"], "the tensor cores are not used"
     assert "atom" not in compiled.asm["ptx"], "results would not repeat"
-    # Triton rounds a Python float to float32 in some places.
-    assert "1.4426950408889634" in compiled.asm["ttir"] or arguments[0].dtype != torch.float64
+    assert compiled.metadata.enable_fp_fusion
     programs.add(compiled.hash)
 
 
@@ -48,7 +59,7 @@ def multiply(profile, radius, dtype, width, outputs, rows=2):
 if __name__ == "__main__":
     programs = set()
     triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
-    operator.radial_product = defaultdict(lambda: compile_instead)
+    replace_launches(check)
     profiles = [kernel.profile for kernel in (RBF(), Matern(0.5), Matern(1.5), Matern(2.5))]
     profiles += [profile.slope for profile in profiles]
     distances = [(1, torch.float32), (10, torch.float32), (50, torch.float32), (1, torch.float64)]

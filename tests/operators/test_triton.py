@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -57,8 +58,10 @@ def test_nearby_rows_are_as_accurate_as_by_float32_subtraction(width, radius, ou
     assert relative_error(found, expected @ array(v)) < 2 * relative_error(subtracted, expected @ array(v))
 
 
-@pytest.mark.parametrize("size", [1023, 1024, 1025])
-def test_one_triangle_gives_the_whole_product(size, backend, normal, monkeypatch):
+@pytest.mark.parametrize(("size", "threads"), [(1023, 0), (1024, 10**6), (1025, 0)])
+def test_one_triangle_gives_the_whole_product(size, threads, backend, normal, monkeypatch):
+    monkeypatch.setattr(occupancy, "_threads", lambda device: threads)
+    monkeypatch.setattr(launches, "_TRIANGLE_SPANS", 2)
     monkeypatch.setattr(launches, "_STRIP", 512)
     monkeypatch.setattr(launches, "_FEWEST_STRIPS", 2)
     x, v = normal(size, 3, dtype=torch.float32), normal(size, 1, seed=1)
@@ -94,11 +97,28 @@ def test_the_cpu_is_refused_without_the_interpreter(monkeypatch):
         kernel_operator(RBF(), torch.zeros(3, 2), backend="triton")
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_variant_compiles(capability):
+@pytest.mark.parametrize(("dtype", "far"), [(torch.float32, 1e30), (torch.float64, 1e160)])
+@np.errstate(over="ignore")  # in the interpreter
+def test_very_far_rows_give_entries_near_zero(dtype, far, backend, device):
+    x = torch.tensor([[0.0], [1], [2], [far]], dtype=dtype, device=device)
+    found = kernel_operator(Matern(2.5), x, backend=backend) @ torch.ones_like(x[:, 0])
+    np.testing.assert_allclose(array(found), [*reference.matern(2.5)(x[:3], x[:3]).sum(1), 1], rtol=1e-6)
+
+
+def compiler_output(script, *arguments):
     # In a process of its own, because Triton chooses between its interpreter and its compiler when it is imported.
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) >= 50
+    return result.stdout
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_variant_compiles(capability):
+    assert int(compiler_output("compile_triton.py", capability)) >= 50
+
+
+def test_an_entry_of_the_triangle_takes_at_most_14_instructions():
+    counts = dict(line.split(": ") for line in compiler_output("count_triton.py").splitlines())
+    assert float(counts["RBF, one triangle"]) <= 14

@@ -1,25 +1,33 @@
 """Packs rows for the GPU program and cuts a product into launches that fill the card."""
 
+import math
 from functools import cached_property
 from subprocess import CalledProcessError
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...kernels.pairs import LARGEST_EXPONENT
 from ...runtime.team import ALONE, Team
 from ..entries import RadialEntries
 from ..occupancy import column_slices
 from ..tiled import TiledOperator
 from .pieces import Side, piece_count, split_rows, unit_length
-from .program import radial_product
+from .program import radial_product, radial_triangle
 
 _PADDING = 512  # a multiple of every block of rows and span of columns
 _TILES_IN_SPAN = 8
 _MOST_OUTPUTS = 32  # of one launch, whose float64 totals must fit in registers
 _STRIP = 8192  # rows of one launch over the upper triangle; the mirrored sums take a float for every block of them
 _FEWEST_STRIPS = 4  # with fewer, the extra launches cost more than symmetry saves
+_MOST_MIRRORED = 2**26  # floats, beyond which strips get shorter
+_TRIANGLE_TILE = 64  # the largest square whose terms fit in the registers of four warps
+_TRIANGLE_SPANS = 8  # 64 terms pile up in each float32 sum
+_TRIANGLE_COST = 0.55  # half the entries, at 1.1 times the instructions: see tests/operators/count_triton.py
+_LOG2_E = math.log2(math.e)
 
 
 class TritonOperator(TiledOperator):
@@ -44,60 +52,85 @@ class TritonOperator(TiledOperator):
         for first in range(0, v.shape[1] if self.shape.numel() else 0, _MOST_OUTPUTS):
             group = slice(first, first + _MOST_OUTPUTS)
             self._add_product(v[:, group].detach().T.to(self.entries.working_dtype), product[:, group], team)
-        return product[: self.shape[0]]
+        return product[: self.shape[0]] * (self._polynomial[0] if len(self._polynomial) == 1 else 1)
 
     def cost(self, outputs: int) -> float:
         width, launches = self.entries.a.shape[1], -(-outputs // _MOST_OUTPUTS)
-        entry = 20 + 0.4 * self._pieces * width if self._pieces else (30 + 5 * width) * self._constants.itemsize / 4
-        return self.shape.numel() * (0.65 * entry if self._mirrors(outputs) else launches * entry + 2 * outputs)
+        entry = 20 + 0.4 * self._pieces * width if self._pieces else (30 + 5 * width) * self.slowdown
+        return self.shape.numel() * (
+            _TRIANGLE_COST * entry if self._mirrors(outputs) else launches * entry + 2 * outputs
+        )
 
     def _add_product(self, v: Tensor, product: Tensor, team: Team) -> None:
         """For v of shape (k, m), with k at most `_MOST_OUTPUTS`."""
-        outputs, height, left, right = len(v), self._height(len(v)), self._left, self._right
-        v = pad(v, (0, len(right.rows) - v.shape[1], 0, 0 if outputs == 1 else -outputs % 16)).contiguous()
-        if not self._mirrors(outputs):
-            blocks = team.share(-(-self.shape[0] // height))
-            rows = slice(blocks.start * height, blocks.stop * height)
-            if blocks.start < blocks.stop:
-                product[rows] = self._launch(left.part(rows), right, v, self.shape[1])[:, :outputs]
+        outputs, height = len(v), self._height(len(v))
+        v = pad(v, (0, len(self._right.rows) - v.shape[1], 0, _padded(outputs) - outputs)).contiguous()
+        if self._mirrors(outputs):
+            strip = min(_STRIP, _PADDING * max(1, _MOST_MIRRORED * _TRIANGLE_TILE // (_PADDING * v.shape[1])))
+            for top in range(team.process * strip, self.shape[0], team.size * strip):
+                self._add_strip(self._left.part(slice(top, None)), v[0, top:], product[top:, 0], strip)
             return
-        for top in range(team.process * _STRIP, self.shape[0], team.size * _STRIP):
-            rows, columns = slice(top, top + _STRIP), slice(top, None)
-            strip = left.part(rows)
-            mirrored = v.new_empty(len(strip.rows) // height, v.shape[1] - top)
-            product[rows] += self._launch(strip, right.part(columns), v[:, columns], v.shape[1] - top, mirrored)
-            product[rows.stop :, 0] += mirrored[:, _STRIP:].sum(0)
+        blocks = team.share(-(-self.shape[0] // height))
+        rows = slice(blocks.start * height, blocks.stop * height)
+        if blocks.start < blocks.stop:
+            product[rows] = self._rectangle(self._left.part(rows), v)[:, :outputs]
 
-    def _launch(self, left: Side, right: Side, v: Tensor, columns: int, mirrored: Tensor | None = None) -> Tensor:
-        profile, rows, height = self.entries.profile, len(left.rows), self._height(len(v))
+    def _rectangle(self, left: Side, v: Tensor) -> Tensor:
+        """Some rows of K @ v.T."""
+        rows, height = len(left.rows), self._height(len(v))
         tile_width = 64 if self._pieces else 16
         span = _TILES_IN_SPAN * tile_width
-        spans = -(-columns // span)
-        share = -(-spans // column_slices(rows, spans, self.device))
-        sums = v.new_empty(-(-spans // share), rows, len(v), dtype=torch.float64)
+        slices, share = self._slices(rows, self.shape[1], span)
+        sums = v.new_empty(slices, rows, len(v), dtype=torch.float64)
         with torch.cuda.device_of(v):
-            radial_product[rows // height, len(sums)](
+            radial_product[rows // height, slices](
                 *left,
-                *right,
+                *self._right,
                 self._constants,
                 v,
                 sums,
-                mirrored,
                 v.shape[1],
-                share * span,
-                WIDTH=left.rows.shape[-1],
-                PIECES=self._pieces,
-                TERMS=len(profile.coefficients),
-                ROOT=profile.root,
-                OVER_S=profile.over_s,
+                share,
+                OVER_S=self.entries.profile.over_s,
                 OUTPUTS=len(v),
                 ROWS=height,
                 COLUMNS=tile_width,
                 SPAN=span,
                 num_warps=8 if self._pieces else 4,
-                num_stages=2,
+                **self._options,
             )
         return sums.sum(0)
+
+    def _add_strip(self, rest: Side, v: Tensor, product: Tensor, strip: int) -> None:
+        """Add the part of K @ v in which the first ``strip`` of the remaining rows take part, as rows or as columns."""
+        rows = min(strip, len(v))
+        slices, share = self._slices(rows, len(v), _PADDING)
+        sums = v.new_empty(slices, rows, dtype=torch.float64)
+        mirrored = v.new_empty(rows // _TRIANGLE_TILE, len(v))
+        with torch.cuda.device_of(v):
+            radial_triangle[len(mirrored), slices](
+                *rest,
+                self._constants,
+                v,
+                sums,
+                mirrored,
+                len(v),
+                share,
+                ROWS=_TRIANGLE_TILE,
+                COLUMNS=_TRIANGLE_TILE,
+                SPAN=_PADDING,
+                SPANS=_TRIANGLE_SPANS,
+                num_warps=4,
+                **self._options,
+            )
+        product[:rows] += sums.sum(0)
+        product[rows:] += mirrored[:, rows:].sum(0)
+
+    def _slices(self, rows: int, columns: int, span: int) -> tuple[int, int]:
+        """How many slices of the columns fill the card, and the columns in each: a multiple of ``span``."""
+        spans = -(-columns // span)
+        share = -(-spans // column_slices(rows, spans, self.device))
+        return -(-spans // share), share * span
 
     def _mirrors(self, outputs: int) -> bool:
         """Whether to compute one triangle only. With more outputs, the product costs as much as the entries."""
@@ -112,9 +145,30 @@ class TritonOperator(TiledOperator):
         return piece_count(self.entries)
 
     @cached_property
+    def _options(self) -> dict[str, Any]:
+        """What both programs are compiled for."""
+        return {
+            "WIDTH": self._left.rows.shape[-1],
+            "PIECES": self._pieces,
+            "TERMS": len(self._polynomial),
+            "ROOT": self.entries.profile.root,
+            "num_stages": 2,
+            "enable_fp_fusion": True,  # Triton 3.10 no longer fuses a multiplication and an addition unless asked
+        }
+
+    @cached_property
+    def _polynomial(self) -> list[float]:
+        """The profile's, from the constant upwards, in t = s log2(e): the card's exponential is to base 2."""
+        profile = self.entries.profile
+        return [value / _LOG2_E ** (power - profile.over_s) for power, value in enumerate(profile.coefficients)]
+
+    @cached_property
     def _constants(self) -> Tensor:
-        values = [-2 * unit_length(self.entries) ** 2, *reversed(self.entries.profile.coefficients)]
-        return torch.tensor(values, dtype=self.entries.working_dtype, device=self.device)
+        dtype = self.entries.working_dtype
+        to_squared = -2 * unit_length(self.entries) ** 2 if self._pieces else 1.0
+        scale = to_squared * _LOG2_E ** (1 + self.entries.profile.root)
+        values = [scale, LARGEST_EXPONENT[dtype] * _LOG2_E, *reversed(self._polynomial)]
+        return torch.tensor(values, dtype=dtype, device=self.device)
 
     @cached_property
     def _left(self) -> Side:
@@ -129,3 +183,8 @@ class TritonOperator(TiledOperator):
         if self._pieces:
             return split_rows(rows / unit_length(self.entries), self._pieces)
         return Side(rows.to(self.entries.working_dtype).contiguous())
+
+
+def _padded(outputs: int) -> int:
+    """Tensor cores multiply by 16 columns at a time."""
+    return outputs if outputs == 1 else outputs + -outputs % 16
