@@ -60,8 +60,8 @@ def small() -> None:
     arrays = [part.numpy() for part in (task.x, task.y, task.weights, task.query)]
     frames = [pd.DataFrame(part) if part.ndim == 2 else pd.Series(part) for part in arrays]
     ours = cs.KernelRidge(task.kernel, task.penalty, intercept=False)
-    wrapped = ScikitInterface(kernel=task.kernel, alpha=task.shift, fit_intercept=False)
-    peer = kernel_ridge.KernelRidge(task.shift, kernel="rbf", gamma=0.5 / task.lengthscale**2)
+    wrapped = ScikitInterface(kernel=task.kernel, alpha=task.damping, fit_intercept=False)
+    peer = kernel_ridge.KernelRidge(task.damping, kernel="rbf", gamma=0.5 / task.lengthscale**2)
     for case, model, data in (("NumPy", ours, arrays), ("DataFrame", ours, frames), ("scikit-learn", wrapped, arrays)):
         runs = [partial(fit_and_predict, each, *data) for each in (model, peer)]
         compare(f"200 rows, {case} interface", runs[0], "KernelRidge", runs[1], task.error)
@@ -86,7 +86,7 @@ def large() -> None:
             peer = partial(peers.scikit_learn_features, kind=kind, size=1000)
             compare_fits(f"200,000 rows, {case}", task, ours, f"{kind} + Ridge", peer)
         data = [part.numpy() for part in (task.x, task.y, task.weights, task.query)]
-        models = cs.KernelRidge(cs.kernels.Linear(), task.penalty), linear_model.Ridge(task.shift)
+        models = cs.KernelRidge(cs.kernels.Linear(), task.penalty), linear_model.Ridge(task.damping)
         runs = [partial(fit_and_predict, model, *data) for model in models]
         compare(f"200,000 rows, {case}, linear", runs[0], "Ridge", runs[1], task.error)
 

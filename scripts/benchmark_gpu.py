@@ -1,4 +1,4 @@
-"""Every backend's accuracy and speed, then large fits beside GPyTorch with KeOps, within eight minutes on one GPU.
+"""Backends, variances, the head, the one call, and large fits beside GPyTorch, within eight minutes on one GPU.
 
     python scripts/benchmark_gpu.py | tee results.md
 
@@ -7,6 +7,7 @@ the script and measures nothing of use. Each job has its own process and time li
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import resource
@@ -14,7 +15,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,11 +24,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 from measure import header, row, timed
+from peers import TOLERANCE, Task, gpytorch_solve
 
 import torch_covshift as cs
 
 SECONDS = 465
-PENALTY, TOLERANCE, WIDTH, LENGTHSCALE = 1e-6, 1e-4, 8, 8**0.5
+PENALTY = 1e-6
+WIDTH = 8
+LENGTHSCALE = WIDTH**0.5
 CHECKED_ROWS = 4096
 Job = Callable[[], Iterator[tuple]]
 
@@ -39,6 +43,8 @@ class Plan:
     fit_rows: tuple[int, ...]
     features: int  # of the approximate solvers
     peer_ranks: tuple[int, ...]
+    head_sizes: tuple[tuple[int, int], ...]  # tasks, and the rows of each
+    one_call_rows: tuple[int, ...]
 
 
 ON_GPU = Plan(
@@ -47,8 +53,10 @@ ON_GPU = Plan(
     (100_000, 1_000_000),
     4000,
     (2000, 3000, 500),
+    ((64, 256), (1, 20_000)),
+    (1000, 20_000),
 )
-ON_CPU = Plan("cpu", ((300, 3, 1), (300, 200, 1), (300, 3, 32)), (300,), 100, (100,))
+ON_CPU = Plan("cpu", ((300, 3, 1), (300, 200, 1), (300, 3, 32)), (300,), 100, (100,), ((4, 50),), (100,))
 
 
 def normal(*shape: int, seed: int, device: str) -> torch.Tensor:
@@ -62,7 +70,7 @@ def dense_product(x: torch.Tensor, z: torch.Tensor, v: torch.Tensor, lengthscale
     return torch.cat([block @ v for block in blocks])
 
 
-def measured(job: Callable[[], torch.Tensor], device: str) -> tuple[float, float, torch.Tensor]:
+def measured(job: Callable[[], torch.Tensor], device: str, budget: float = 2.0) -> tuple[float, float, torch.Tensor]:
     """Seconds, peak GiB and the result."""
 
     def finished() -> torch.Tensor:
@@ -75,7 +83,7 @@ def measured(job: Callable[[], torch.Tensor], device: str) -> tuple[float, float
         seconds, result = timed(finished, budget=0)
         return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, result
     torch.cuda.reset_peak_memory_stats()
-    seconds, result = timed(finished)
+    seconds, result = timed(finished, budget)
     return seconds, torch.cuda.max_memory_allocated() / 2**30, result
 
 
@@ -90,74 +98,95 @@ def products(plan: Plan, backend: str) -> Iterator[tuple]:
         yield rows, width, outputs, rows**2 / seconds / 1e9, error, peak, cs.kernel_operator(kernel, x).backend
 
 
-class Task:
+def truth(x: torch.Tensor) -> torch.Tensor:
+    return (x.sum(-1) / WIDTH**0.5).sin() + 0.5 * x[..., 0].tanh() * x[..., 1].cos()
+
+
+def make_task(rows: int, device: str, nu: float = math.inf, dtype: torch.dtype = torch.float32) -> Task:
     """Source N(0, I), target N(1/4, I), a smooth truth with noise 0.1, and truncated true ratios as weights."""
-
-    def __init__(self, rows: int, device: str) -> None:
-        self.x = normal(rows, WIDTH, seed=0, device=device)
-        self.target = normal(CHECKED_ROWS, WIDTH, seed=1, device=device) + 0.25
-        self.y = self.truth(self.x) + 0.1 * normal(rows, seed=2, device=device)
-        self.weights = cs.truncate((0.25 * self.x.sum(1) - WIDTH / 32).exp())
-        self.ridges = rows * PENALTY / self.weights
-
-    @staticmethod
-    def truth(x: torch.Tensor) -> torch.Tensor:
-        return (x.sum(1) / WIDTH**0.5).sin() + 0.5 * x[:, 0].tanh() * x[:, 1].cos()
-
-    def residual(self, coefficients: torch.Tensor) -> float:
-        """The relative residual of the weighted system, from its first rows, which are a random sample."""
-        x, y, weights, ridges, own = (
-            part[:CHECKED_ROWS].double() for part in (self.x, self.y, self.weights, self.ridges, coefficients)
-        )
-        errors = dense_product(x, self.x, coefficients, LENGTHSCALE) + ridges * own - y
-        return float(((weights * errors**2).mean() / (self.weights * self.y**2).mean()).sqrt())
-
-    def error(self, predictions: torch.Tensor) -> float:
-        return float((predictions - self.truth(self.target)).square().mean())
+    x = normal(rows, WIDTH, seed=0, device=device).to(dtype)
+    target = normal(CHECKED_ROWS, WIDTH, seed=1, device=device).to(dtype) + 0.25
+    y = truth(x) + 0.1 * normal(rows, seed=2, device=device)
+    weights = cs.truncate((0.25 * x.sum(1) - WIDTH / 32).exp())
+    return Task(x, y, weights, target, truth(target), nu, LENGTHSCALE, PENALTY)
 
 
-def fits(plan: Plan, solver: cs.solvers.Solver) -> Iterator[tuple]:
-    model = cs.KernelRidge(cs.kernels.RBF(LENGTHSCALE), PENALTY, solver, intercept=False)
+def sampled_residual(task: Task, coefficients: torch.Tensor) -> float:
+    """The relative residual of the weighted RBF system, from its first rows, which are a random sample."""
+    x, y, weights, own = (part[:CHECKED_ROWS].double() for part in (task.x, task.y, task.weights, coefficients))
+    errors = dense_product(x, task.x, coefficients, LENGTHSCALE) + task.damping / weights * own - y
+    return float(((weights * errors**2).mean() / (task.weights * task.y**2).mean()).sqrt())
+
+
+def fits(
+    plan: Plan, solver: cs.solvers.Solver, nu: float = math.inf, dtype: torch.dtype = torch.float32
+) -> Iterator[tuple]:
     for rows in plan.fit_rows:
-        task = Task(rows, plan.device)
+        task = make_task(rows, plan.device, nu, dtype)
+        model = cs.KernelRidge(task.kernel, PENALTY, solver, intercept=False)
         fit = partial(model.fit, task.x, task.y, task.weights)
         if rows == plan.fit_rows[0] and plan.device == "cuda":
             fit()  # compiles
         seconds, peak, _ = measured(fit, plan.device)
-        residual = task.residual(model.coefficients) if isinstance(solver, cs.solvers.ConjugateGradient) else ""
-        yield rows, f"{model.solution.iterations} iterations", seconds, residual, task.error(model(task.target)), peak
+        checked = isinstance(solver, cs.solvers.ConjugateGradient) and math.isinf(nu)
+        residual = sampled_residual(task, model.coefficients) if checked else ""
+        yield rows, f"{model.solution.iterations} iterations", seconds, residual, task.error(model(task.query)), peak
 
 
-def gpytorch_solve(task: Task, rank: int, tolerance: float) -> torch.Tensor:
-    os.environ.update(KEOPS_VERBOSE="0", PYKEOPS_VERBOSE="0")
-    from gpytorch import kernels, settings
+def variances(plan: Plan) -> Iterator[tuple]:
+    task = make_task(plan.fit_rows[0], plan.device)
+    model = cs.KernelRidge(task.kernel, PENALTY)
+    model.fit(task.x, task.y, task.weights).variance(task.query)  # compiles
+    model.fit(task.x, task.y, task.weights)
+    for call, budget in (("first", 0), ("later", 2)):  # the first call after a fit prepares what later ones reuse
+        seconds, peak, found = measured(partial(model.variance, task.query), plan.device, budget)
+        yield len(task.x), f"{call} call, {len(task.query):,} queries", seconds, f"mean {found.mean():.3g}", peak
 
-    kernel = kernels.keops.RBFKernel().to(task.x.device)
-    kernel.lengthscale = LENGTHSCALE
-    with (
-        warnings.catch_warnings(action="ignore"),
-        settings.max_preconditioner_size(rank),
-        settings.preconditioner_tolerance(1e-5),
-        settings.cg_tolerance(tolerance),
-        settings.max_cg_iterations(500),
-        settings.max_cholesky_size(100),
-        settings.min_preconditioning_size(0),
-    ):
-        return kernel(task.x).evaluate_kernel().add_diagonal(task.ridges).solve(task.y)
+
+def head_steps(plan: Plan) -> Iterator[tuple]:
+    """Forward and backward, to the rows, the lengthscale and the penalty."""
+    head = cs.RidgeHead(cs.kernels.RBF(LENGTHSCALE), 1e-3).to(plan.device)
+
+    @torch.enable_grad()
+    def step(x: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+        loss = (head(x, truth(x.detach()), query) - truth(query)).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    for tasks, rows in plan.head_sizes:
+        x, query = (normal(tasks, rows, WIDTH, seed=seed, device=plan.device) for seed in (0, 1))
+        step(x.requires_grad_(), query)  # compiles
+        seconds, peak, loss = measured(partial(step, x, query), plan.device)
+        yield rows, f"{tasks} tasks", seconds, f"MSE {loss:.3g}", peak
+
+
+def one_calls(plan: Plan) -> Iterator[tuple]:
+    def predictions(task: Task) -> torch.Tensor:
+        return cs.ShiftRegressor().fit(task.x, task.y, task.query).predict(task.query)
+
+    if plan.device == "cuda":
+        predictions(make_task(plan.one_call_rows[0], plan.device))  # loads the card's libraries
+    for rows in plan.one_call_rows:
+        task = make_task(rows, plan.device)
+        seconds, peak, found = measured(partial(predictions, task), plan.device)
+        yield rows, "fit and predict", seconds, f"target MSE {task.error(found):.3g}", peak
 
 
 def gpytorch_fits(plan: Plan) -> Iterator[tuple]:
     """Each rank at the tolerance asked, and at a lower one if that left the true residual short."""
-    gpytorch_solve(Task(300, plan.device), 10, 0.1)  # compiles
+
+    def solve(task: Task, rank: int, tolerance: float) -> torch.Tensor:
+        with warnings.catch_warnings(action="ignore"):
+            return gpytorch_solve(task, rank, True, tolerance, pivot_tolerance=1e-5)[:, 0]
+
+    solve(make_task(300, plan.device), 10, 0.1)  # compiles
     for rows in plan.fit_rows:
-        task = Task(rows, plan.device)
+        task = make_task(rows, plan.device)
         for rank in plan.peer_ranks:
             for tolerance in (TOLERANCE, TOLERANCE / 3):
-                seconds, peak, solution = measured(partial(gpytorch_solve, task, rank, tolerance), plan.device)
-                residual, error = (
-                    task.residual(solution),
-                    task.error(dense_product(task.target, task.x, solution, LENGTHSCALE)),
-                )
+                seconds, peak, solution = measured(partial(solve, task, rank, tolerance), plan.device)
+                residual = sampled_residual(task, solution)
+                error = task.error(dense_product(task.query, task.x, solution, LENGTHSCALE))
                 yield rows, f"rank {rank}, tolerance {tolerance:.0e}", seconds, residual, error, peak
                 if not TOLERANCE < residual < 3 * TOLERANCE:
                     break
@@ -207,18 +236,24 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU, small sizes'}; torch {torch.__version__}")
     header("backend", "rows", "features", "outputs", "10^9 pairs/s", "error", "peak GiB", "auto takes")
-    for backend, seconds in {"keops": 90, "triton": 50, "tiled": 30}.items():
+    for backend, seconds in {"keops": 70, "triton": 45, "tiled": 20}.items():
         run(backend, partial(products, plan, backend), limit(seconds))
+    header("job", "rows", "settings", "seconds", "result", "peak GiB")
+    for name, job, seconds in (("variances", variances, 20), ("head", head_steps, 25), ("one call", one_calls, 35)):
+        run(name, partial(job, plan), limit(seconds))
     header("solver", "rows", "settings", "seconds", "residual", "target MSE", "peak GiB")
-    solvers = {
-        "exact, auto": (cs.solvers.ConjugateGradient(tol=TOLERANCE), 80),
-        "exact, triton": (cs.solvers.ConjugateGradient(tol=TOLERANCE, backend="triton"), 60),
-        f"Nystrom({plan.features})": (cs.solvers.Nystrom(plan.features), 30),
-        f"RandomFeatures({plan.features})": (cs.solvers.RandomFeatures(plan.features), 30),
+    exact, smaller = cs.solvers.ConjugateGradient(tol=TOLERANCE), replace(plan, fit_rows=plan.fit_rows[:1])
+    jobs = {
+        "exact, auto": (partial(fits, plan, exact), 45),
+        "exact, triton": (partial(fits, plan, replace(exact, backend="triton")), 35),
+        "exact, Matern 3/2": (partial(fits, smaller, exact, nu=1.5), 20),
+        "exact, float64": (partial(fits, smaller, exact, dtype=torch.float64), 20),
+        f"Nystrom({plan.features})": (partial(fits, plan, cs.solvers.Nystrom(plan.features)), 15),
+        f"RandomFeatures({plan.features})": (partial(fits, plan, cs.solvers.RandomFeatures(plan.features)), 15),
+        "GPyTorch with KeOps": (partial(gpytorch_fits, plan), SECONDS),  # whatever is left: at least 100 s
     }
-    for name, (solver, seconds) in solvers.items():
-        run(name, partial(fits, plan, solver), limit(seconds))
-    run("GPyTorch with KeOps", partial(gpytorch_fits, plan), limit(SECONDS))
+    for name, (job, seconds) in jobs.items():
+        run(name, job, limit(seconds))
 
 
 if __name__ == "__main__":

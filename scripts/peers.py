@@ -2,12 +2,10 @@
 
 import math
 import os
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from tables import standardised
 
 import torch_covshift as cs
 
@@ -37,6 +35,8 @@ class Task:
 
     @classmethod
     def from_table(cls, name: str, rows: int, **options) -> "Task":
+        from tables import standardised  # which needs pandas, unlike the GPU benchmark
+
         return cls.of(*standardised(name, rows + 5000), rows, **options)
 
     @property
@@ -44,7 +44,7 @@ class Task:
         return cs.kernels.RBF(self.lengthscale) if math.isinf(self.nu) else cs.kernels.Matern(self.nu, self.lengthscale)
 
     @property
-    def shift(self) -> float:
+    def damping(self) -> float:
         return len(self.x) * self.penalty
 
     @torch.no_grad()
@@ -53,7 +53,7 @@ class Task:
         alpha, y = (torch.as_tensor(part).double().reshape(len(self.x), -1) for part in (coefficients, self.y))
         root = self.weights.double().sqrt()[:, None]
         errors = y - cs.kernel_operator(self.kernel, self.x.double()) @ alpha
-        return float(((root * errors - self.shift * alpha / root).norm(dim=0) / (root * y).norm(dim=0)).max())
+        return float(((root * errors - self.damping * alpha / root).norm(dim=0) / (root * y).norm(dim=0)).max())
 
     def error(self, predictions) -> float:
         return float((torch.as_tensor(predictions).view_as(self.query_y) - self.query_y).square().mean())
@@ -71,9 +71,9 @@ def scikit_learn(task: Task):
 
     x, query = task.x.numpy(), task.query.numpy()
     if math.isinf(task.nu):
-        model = KernelRidge(task.shift, kernel="rbf", gamma=0.5 / task.lengthscale**2)
+        model = KernelRidge(task.damping, kernel="rbf", gamma=0.5 / task.lengthscale**2)
     else:  # a callable kernel would be called once a pair
-        model, matern = KernelRidge(task.shift, kernel="precomputed"), Matern(task.lengthscale, nu=task.nu)
+        model, matern = KernelRidge(task.damping, kernel="precomputed"), Matern(task.lengthscale, nu=task.nu)
         x, query = (matern(rows, x).astype(x.dtype) for rows in (x, query))
     model.fit(x, task.y.numpy(), task.weights.numpy())
     return model.dual_coef_, model.predict(query)
@@ -85,29 +85,32 @@ def scikit_learn_features(task: Task, kind: str, size: int):
     from sklearn.linear_model import Ridge
 
     features = getattr(kernel_approximation, kind)(gamma=0.5 / task.lengthscale**2, n_components=size, random_state=0)
-    model = Ridge(task.shift, copy_X=False)
+    model = Ridge(task.damping, copy_X=False)
     model.fit(features.fit_transform(task.x.numpy()), task.y.numpy(), task.weights.numpy())
     return np.asarray(model.coef_), model.predict(features.transform(task.query.numpy()))
 
 
 @torch.no_grad()
 def gpytorch_cg(task: Task, rank: int, keops: bool = False, tolerance: float = TOLERANCE):
-    import gpytorch
+    coefficients = gpytorch_solve(task, rank, keops, tolerance)
+    return coefficients, _gpytorch_kernel(task, keops)(task.query, task.x) @ coefficients
 
-    kernel, settings = _gpytorch_kernel(task, keops), gpytorch.settings
-    with ExitStack() as stack:
-        for setting in (
-            settings.cg_tolerance(tolerance),
-            settings.max_preconditioner_size(rank),
-            settings.max_cg_iterations(2000),
-            settings.min_preconditioning_size(0),
-            settings.max_cholesky_size(100),
-            settings.preconditioner_tolerance(1e-9),
-        ):
-            stack.enter_context(setting)
-        matrix = kernel(task.x).evaluate_kernel().add_diagonal(task.shift / task.weights)
-        coefficients = matrix.solve(task.y.reshape(len(task.x), -1))
-        return coefficients, kernel(task.query, task.x) @ coefficients
+
+@torch.no_grad()
+def gpytorch_solve(task: Task, rank: int, keops: bool, tolerance: float, pivot_tolerance: float = 1e-9):
+    """The (n, k) coefficients by conjugate gradients, under a pivoted Cholesky preconditioner of at most this rank."""
+    from gpytorch import settings
+
+    with (
+        settings.cg_tolerance(tolerance),
+        settings.max_preconditioner_size(rank),
+        settings.max_cg_iterations(2000),
+        settings.min_preconditioning_size(0),
+        settings.max_cholesky_size(100),
+        settings.preconditioner_tolerance(pivot_tolerance),
+    ):
+        matrix = _gpytorch_kernel(task, keops)(task.x).evaluate_kernel().add_diagonal(task.damping / task.weights)
+        return matrix.solve(task.y.reshape(len(task.x), -1))
 
 
 @torch.no_grad()
@@ -118,8 +121,8 @@ def rlaopt_pcg(task: Task, rank: int):
 
     kernel, root = _gpytorch_kernel(task, False), task.weights.sqrt()[:, None]
     matrix = kernel(task.x).to_dense().mul_(root).mul_(root.T)
-    system = LinSys(matrix, root * task.y.reshape(len(root), -1), task.shift)
-    config = PCGConfig(preconditioner_config=NystromConfig(rank_init=rank, base_damping=task.shift))
+    system = LinSys(matrix, root * task.y.reshape(len(root), -1), task.damping)
+    config = PCGConfig(preconditioner_config=NystromConfig(rank_init=rank, base_damping=task.damping))
     torch.set_default_dtype(task.x.dtype)  # it makes some of its vectors in the default dtype
     result = PCG(system, config).solve(stopping_criteria=PCGStoppingCriteria(tol=TOLERANCE, max_iters=300))
     torch.set_default_dtype(torch.float32)

@@ -18,7 +18,9 @@ def test_the_small_run_fills_every_row(tmp_path):
     assert len(errors) == 9 and max(errors) < 3e-6
     fits = {cells[0]: cells for cells in rows}
     assert {"Nystrom(100)", "RandomFeatures(100)"} < set(fits)
-    for name in ("exact, auto", "exact, triton"):
+    assert float(fits["exact, Matern 3/2"][5]) < 0.2
+    assert all(0 < float(fits[name][4].split()[-1]) < 0.5 for name in ("variances", "head", "one call"))
+    for name in ("exact, auto", "exact, triton", "exact, float64"):
         assert float(fits[name][4]) < 1.1e-4
         assert float(fits[name][5]) == pytest.approx(float(fits["GPyTorch with KeOps"][5]), rel=0.02)
 
