@@ -13,6 +13,7 @@ from sklearn.preprocessing import TargetEncoder
 import torch_covshift as cs
 from tests.ratios.test_classifier import share_of_error_left
 from tests.ratios.test_estimators import MAKERS, make, shifted, values  # noqa: F401
+from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift.ratios import Classifier, diagnose
 from torch_covshift.ratios.reading import read_samples
 
@@ -40,6 +41,10 @@ NO_SHIFT = {
         random.normal(size=(400, 3)),
         random.normal(size=(20, 3)).repeat(30, 0) + 0.02 * random.normal(size=(600, 3)),
     ),
+    "near copies on a line": lambda random: (
+        random.normal(size=(400, 1)),
+        random.normal(size=(20, 1)).repeat(20, 0) + 1e-5 * random.normal(size=(400, 1)),
+    ),
     "panel": lambda random: (random.permutation(panel(30, 15, random)), random.permutation(panel(30, 15, random))),
     "drifting panel": lambda random: (panel(30, 15, random, 0.02)[:, :3], panel(30, 15, random, 0.02)[:, :3]),
     "encoding": lambda random: encoded(3, 2, random),
@@ -61,6 +66,16 @@ def test_dependent_rows_raise_no_alarm(case):
     found = diagnose(source=source, target=target)
     assert (found.shifted, found.without_overlap) == ((), ())
     assert found.overlap > 0.9
+
+
+@pytest.mark.parametrize("case", NO_SHIFT)
+def test_dependent_rows_give_the_same_ratios_on_a_card(case):
+    source, target = map(torch.from_numpy, NO_SHIFT[case](np.random.default_rng(0)))
+    target[:, -1] *= 0.5
+    expected = Classifier().fit(source=source, target=target)(source)
+    with simulated_cuda():
+        found = Classifier().fit(source=source.to(CUDA), target=target.to(CUDA))(source)
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("column", "units"), [(0, 150), (3, 30)], ids=["between units", "within units"])
@@ -196,6 +211,12 @@ def test_a_rare_value_that_the_source_lacks_is_named(count, old):
     assert found.without_overlap == ("flag",)
     assert found.features[2].uncovered == pytest.approx(0.03)
     assert not found.poor_overlap
+
+
+def test_a_few_far_values_of_a_continuous_feature_are_named():
+    source, target = np.random.default_rng(0).normal(size=(2, 1000, 2))
+    target[:30, 1] = 9
+    assert diagnose(source=source, target=target).without_overlap == ("column 1",)
 
 
 def test_no_source_row_outweighs_the_whole_source():

@@ -26,6 +26,7 @@ _DEVIATIONS = 3.5  # by which the nearest neighbours must mix less than those fu
 _LOOSE, _TIGHT = 0.7, 0.15
 _MIDDLE = slice(8, 32)
 _METRIC_ROUNDS = 2
+_ROUNDING = 1e-2  # of a small distance from float32 inner products
 _UNEVEN = 0.7  # the spread of the groups' sizes over their mean: 0.58 if any size up to the largest is as likely
 
 Finder = Callable[[Samples, int], Tensor | None]  # the groups of the source (0) or the target (1), if it shows any
@@ -100,8 +101,9 @@ def _clustered(pooled: Tensor, count: int) -> bool:
     distances = _distances(pooled, count)
     chance = 1 - count / len(pooled)
     noise = _DEVIATIONS * math.sqrt(chance * (1 - chance) / len(distances))
+    rounding = 0 if pooled.shape[1] == 1 else _ROUNDING
     # A tie goes to the other sample, so that discrete rows do not pass for clusters.
-    nearest = float((distances[:, count:].amin(1) <= distances[:, :count].amin(1) + 1e-2).double().mean())
+    nearest = float((distances[:, count:].amin(1) <= distances[:, :count].amin(1) + rounding).double().mean())
     if nearest > min(_LOOSE * chance, chance - noise):
         return False
     middle = float(_mixing(distances, count, _MIDDLE.stop)[_MIDDLE].mean())
@@ -116,7 +118,9 @@ def _queries(count: int) -> slice:
 
 def _distances(pooled: Tensor, count: int) -> Tensor:
     """From some of the first ``count`` rows to all rows; infinite to the row itself."""
-    distances = torch.cdist(pooled[_queries(count)], pooled)
+    queries = pooled[_queries(count)]
+    # On a line, neighbours are nearer than the rounding.
+    distances = (queries - pooled.T).abs_() if pooled.shape[1] == 1 else torch.cdist(queries, pooled)
     distances[:, _queries(count)].diagonal().fill_(torch.inf)
     return distances
 

@@ -13,8 +13,9 @@ from .samples import Samples
 _ROWS = 5_000  # of each sample, for the test of single features
 _QUERIES = 500  # for the test of whole rows
 _GAP = 0.2  # source deviations between a value and the nearest source value, beyond which it is uncovered
+_WIDE_GAP = 1.0  # no tail of the source reaches this far, so a few such values are enough to name a feature
 _NOTABLE = 0.05  # the share of uncovered target values from which a continuous feature is named
-_RAREST = 0.005  # the same for a discrete one
+_RAREST = 0.005  # the same for a discrete one, and beyond the wide gap
 _MOST_LEVELS = 12  # of a discrete feature
 _POOR = 0.75
 _MOST_NAMED = 10
@@ -49,42 +50,48 @@ def measure_overlap(samples: Samples) -> tuple[Overlap, Tensor]:
     """The overlap, and each feature's (d,) share of target values that are far from every source value."""
     few = samples.at_most(_ROWS)
     source, target = (samples.units(sample.rows) for sample in few)
-    outside, by_chance, levels = _far_values(source.T.contiguous(), target.T.contiguous(), few.source.codes)
-    shares = few.target.mean(outside.T.double())
+    distances, own_distances, levels = _gaps(source.T.contiguous(), target.T.contiguous(), few.source.codes)
     n, m = (sample.group_count for sample in few)
-    noise = ((by_chance + 1 / n) * (1 / n + 1 / m)).sqrt()
-    deviations = 4 + math.sqrt(2 * math.log(len(shares)))  # the largest of many shares is high by chance
-    margin = (deviations * noise).clamp_min(_NOTABLE)
-    # A discrete feature has no tails to explain a new value, and a constant one needs no test.
-    margin = margin.where(levels > _MOST_LEVELS, deviations * noise).where(levels > 1, 0).clamp_min(_RAREST)
-    lacking = shares - by_chance > margin
+    deviations = 4 + math.sqrt(2 * math.log(len(levels)))  # the largest of many shares is high by chance
+
+    def excess(gap: float) -> Tensor:
+        """(d,): by how much more of the target than of the source is this far out, or 0 if chance can explain it."""
+        by_chance = (own_distances > gap).double().mean(1)
+        found = few.target.mean((distances > gap).T.double()) - by_chance
+        noise = ((by_chance + 1 / n) * (1 / n + 1 / m)).sqrt()
+        return found.where((found > deviations * noise) | (levels == 1), 0)  # a constant feature needs no test
+
+    near, far = excess(_GAP), excess(_WIDE_GAP)
+    lacking = (near > _NOTABLE) | (far > _RAREST) | ((near > _RAREST) & (levels <= _MOST_LEVELS))
+    outside = distances > _GAP
+    shares = few.target.mean(outside.T.double())
     covered = ~(outside & lacking[:, None]).any(0)
     step = -(-len(target) // _QUERIES)
     mass = few.target.weights[::step] * covered[::step]
-    near = (mass @ (~_far_rows(source, target[::step], few.source.codes)).double() / mass.sum()).nan_to_num(1)
+    close = (mass @ (~_far_rows(source, target[::step], few.source.codes)).double() / mass.sum()).nan_to_num(1)
     order = shares.argsort(descending=True, stable=True)
     named = tuple(samples.names[index] for index in order[lacking[order]].tolist())
-    return Overlap(float(few.target.mean(covered.double()) * near), named), shares
+    return Overlap(float(few.target.mean(covered.double()) * close), named), shares
 
 
-def _far_values(source: Tensor, target: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For source values (d, n) in ``groups`` (n,), and target values (d, m):
+def _gaps(source: Tensor, target: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Distances in source deviations, for source values (d, n) in ``groups`` (n,) and target values (d, m).
 
-    (d, m) whether a target value has no source value near; (d,) the share of source values that have none of another
-    group near; and (d,) the number of distinct source values.
+    Returns (d, m) from each target value to the nearest source value; (d, n) from each source value to the nearest of
+    another group; and (d,) the number of distinct source values.
     """
-    gap = _GAP * source.std(1, correction=0, keepdim=True) + 1e-9
+    unit = source.std(1, correction=0, keepdim=True) + 1e-8
     values, order = source.sort(1)
-    ends = torch.full_like(gap, torch.inf)
+    ends = torch.full_like(unit, torch.inf)
     ordered = torch.cat([-ends, values, ends], 1)
-    outside = ordered.gather(1, torch.searchsorted(ordered, target - gap)) > target + gap
+    after = torch.searchsorted(ordered, target)
+    distances = (ordered.gather(1, after) - target).minimum(target - ordered.gather(1, after - 1))
     # Sorted values form runs of one group. The nearest values of other groups lie just before and just after a run.
-    edge = torch.ones_like(gap, dtype=torch.bool)
+    edge = torch.ones_like(unit, dtype=torch.bool)
     changes = groups[order].diff() != 0
     below = ordered[:, :-2].where(torch.cat([edge, changes], 1), -torch.inf).cummax(1).values
     above = ordered[:, 2:].where(torch.cat([changes, edge], 1), torch.inf).flip(1).cummin(1).values.flip(1)
-    lonely = (values - below > gap) & (above - values > gap)
-    return outside, lonely.double().mean(1), 1 + (values.diff() > 0).sum(1)
+    return distances / unit, (values - below).minimum(above - values) / unit, 1 + (values.diff() > 0).sum(1)
 
 
 def _far_rows(source: Tensor, target: Tensor, groups: Tensor) -> Tensor:
