@@ -4,6 +4,7 @@ import os
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 
 import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
+from torch_covshift.operators import build_operator, choose
+from torch_covshift.runtime.team import Team
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
 
 ROWS = 900
@@ -61,6 +64,15 @@ def badly_scaled(x, y, weights, query, group):
     return cs.KernelRidge(Polynomial(3), 1e-10).fit(x + 300, y, weights, group=group)(query + 300)
 
 
+def mixed_backends(x, y, weights, query, group):
+    """Each process finds another backend best, as when only some machines have the CUDA toolkit."""
+    everything, team = torch.cat([data()[0], data()[0] + 0.5]), Team(group)
+    with torch.no_grad(), mock.patch.object(choose, "_FEWEST_FUSED_PAIRS", 10**12 * (team.process % 2)):
+        kernel, v = RBF() + 2 * Matern() + Linear(), everything.cos()
+        operators = (build_operator(kernel, rows, everything, v.dtype, team=team) for rows in (everything, query))
+        return torch.cat([team.sum(operator.multiply(v, team)) for operator in operators])
+
+
 def constrained(x, y, weights, query, group):
     return cs.ConstrainedRegression(RBF(), 2.0).fit(x, y, weights, group=group)(query)
 
@@ -85,6 +97,7 @@ JOBS = {
     "targeted": targeted,
     "warm start": warm_start,
     "constrained": constrained,
+    "mixed backends": mixed_backends,
     "truncation": lambda x, y, weights, query, group: cs.truncate(weights.new_full((len(x),), 1e9), group=group),
 }
 

@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
@@ -40,6 +39,23 @@ def _on_card(value):
     return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_card", False)
 
 
+def _tensors(node):
+    if isinstance(node, dict):
+        node = tuple(node.values())
+    if isinstance(node, tuple | list):
+        return [tensor for item in node for tensor in ((item,) if isinstance(item, Tensor) else _tensors(item))]
+    return [node] if isinstance(node, Tensor) else []
+
+
+def _reduce(tensor, protocol, plainly=Tensor.__reduce_ex__):
+    """A tensor that was pickled on the card comes back there."""
+    return (_to_card, (tensor.detach().cpu(),)) if _on_card(tensor) else plainly(tensor, protocol)
+
+
+def _to_card(tensor):
+    return tensor.to(CUDA)
+
+
 class _Card(TorchFunctionMode):
     waits = largest = allocated = peak = moved = 0
 
@@ -49,11 +65,10 @@ class _Card(TorchFunctionMode):
         self.entries = Counter()
 
     def _placed(self, result, on_card):
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                if on_card and not _on_card(leaf):
-                    self._allocate(leaf.untyped_storage())
-                leaf.untyped_storage().on_card = on_card
+        for leaf in _tensors(result):
+            if on_card and not _on_card(leaf):
+                self._allocate(leaf.untyped_storage())
+            leaf.untyped_storage().on_card = on_card
         return result
 
     def _allocate(self, storage):
@@ -69,7 +84,7 @@ class _Card(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = _tensors((args, kwargs))
         on_card = any(map(_on_card, tensors))
         if name == "__get__" and on_card and function.__self__.__name__ in ("device", "is_cuda", "is_cpu"):
             return {"device": CUDA, "is_cuda": True, "is_cpu": False}[function.__self__.__name__]
@@ -79,12 +94,15 @@ class _Card(TorchFunctionMode):
             return self._move(*args, **kwargs)
         if name == "__deepcopy__":  # its memo holds unrelated tensors
             return self._placed(function(*args), _on_card(args[0]))
-        if name == "_parse_to":
+        if name == "grad":  # autograd's engine runs outside this mode, so its work is not checked
+            gradients = function(*args, **kwargs)
+            return tuple(self._placed(gradient, _on_card(source)) for gradient, source in zip(gradients, args[1]))
+        if name in ("_parse_to", "backward"):
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and on_card:
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if name in ("__getitem__", "__setitem__"):  # indices and assigned values may come from the host
-            if on_card and not _on_card(args[0]) and any(map(_on_card, tree_leaves(args[1]))):
+            if on_card and not _on_card(args[0]) and any(map(_on_card, _tensors(args[1]))):
                 raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
             on_card = _on_card(args[0])
             self.waits += on_card and any(part.dtype == torch.bool or not _on_card(part) for part in tensors[1:])
@@ -92,7 +110,7 @@ class _Card(TorchFunctionMode):
             return function(*args, **kwargs)
         elif on_card and any(part.ndim and not _on_card(part) for part in tensors):
             raise RuntimeError(f"{name} expected all tensors to be on the same device, but found cuda:0 and cpu")
-        if kwargs.get("device") is not None:
+        if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
             on_card, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", CPU
         if on_card and kwargs.get("generator") is not None:
             raise RuntimeError("expected a 'cuda' device type for generator but found 'cpu'")
@@ -113,6 +131,8 @@ class _Card(TorchFunctionMode):
             elif isinstance(option, torch.dtype):
                 dtype = option
             elif isinstance(option, str | torch.device):
+                if torch.device(option).type == "meta":
+                    return tensor.to(*args, **kwargs)
                 on_card = torch.device(option).type == "cuda"
         crosses = on_card != _on_card(tensor)
         self.waits += crosses
@@ -136,6 +156,13 @@ def simulated_cuda(free_bytes=None, card=DATA_CENTRE):
         "memory_allocated": lambda device: mode.allocated,
         "get_device_properties": lambda device: card,
         "get_device_capability": lambda device: (card.major, card.minor),
+        "is_bf16_supported": lambda: True,
     }
-    with mock.patch.multiple(torch.cuda, **queries), mode:
+    with (
+        mock.patch.multiple(torch.cuda, **queries),
+        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        mock.patch.object(Tensor, "__reduce_ex__", _reduce),
+        torch.serialization.safe_globals([_to_card]),
+        mode,
+    ):
         yield mode

@@ -5,12 +5,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import torch_covshift as cs
 from tests import ranks, reference
+from tests.simulated_cuda import simulated_cuda
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -80,3 +83,19 @@ def test_a_rank_lost_in_the_middle_of_a_solve_is_an_error_on_all(stop, tmp_path)
 def test_a_group_must_be_a_process_group():
     with pytest.raises(TypeError, match="group must be"):
         cs.truncate([1.0], group="world")
+
+
+def test_host_rows_travel_by_way_of_the_card_in_a_group_that_takes_only_cuda_tensors(monkeypatch):
+    def all_reduce(tensor, group):
+        if not tensor.is_cuda:
+            raise RuntimeError("No backend type associated with device type cpu")
+
+    group = mock.Mock(spec=dist.ProcessGroup, bound_device_id=None)
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    monkeypatch.setattr(dist, "all_gather_object", lambda values, value, group: None)
+    for name, answer in {"get_rank": 0, "get_world_size": 1, "get_backend_config": "cuda:nccl"}.items():
+        monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
+    with simulated_cuda():
+        found = ranks.JOBS["cg"](*ranks.data(), group)
+        assert found.device.type == "cpu"
+    assert reference.relative_error(found, ranks.JOBS["cg"](*ranks.data(), None)) < 1e-4

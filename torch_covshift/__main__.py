@@ -1,6 +1,7 @@
 """``python -m torch_covshift``: versions, devices, which backends work, and how to mend one that does not."""
 
 import platform
+import warnings
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
@@ -35,7 +36,8 @@ def verdict(backend: str, device: torch.device) -> str:
     try:
         if fault := backend_fault(backend, device):
             return f"unavailable: {fault}"
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "backend .* failed its check")  # or tiles would stand in for it
             found, expected = (
                 kernel_operator(kernel, x, backend=backend) @ x[:, 0],
                 kernel(x.double()) @ x[:, 0].double(),

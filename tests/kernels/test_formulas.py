@@ -50,6 +50,17 @@ def test_far_points_lose_no_digits(width, device):
     assert kernels.RBF()(x, x)[0, 1].item() == pytest.approx(0.60653, abs=1e-5)
 
 
+@pytest.mark.parametrize("width", [2, 6])
+@pytest.mark.parametrize(("dtype", "far"), [(torch.float32, 1e30), (torch.float64, 1e160), (torch.float64, 1e200)])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("rbf", "matern", "rational"))])
+def test_rows_whose_squares_overflow_are_unrelated(name, dtype, far, width, device):
+    kernel = CASES[name](width)[0]
+    x = (far * reference.problem(9, width, dtype=dtype, device=device)[0]).requires_grad_()
+    block = kernel(x)
+    np.testing.assert_allclose(reference.array(block), np.eye(9), atol=1e-20)
+    assert all(part.abs().max() < 1e-9 for part in torch.autograd.grad(block.sum(), [x, *kernel.parameters()]))
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("linear", "sobolev")])
 def test_every_parameter_gets_a_finite_gradient_at_repeated_rows(name):
     kernel, x = CASES[name](5)[0], reference.problem(6, 5)[0].repeat(2, 1)

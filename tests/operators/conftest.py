@@ -14,6 +14,8 @@ def backend(request, device):
         pytest.skip("the fused loop is for the CPU")
     if name == "triton" and device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton runs on the GPU instead")
+    if name in ("keops", "triton") and device.type == "cuda" and not torch.cuda.is_available():
+        pytest.skip("compiled code does not run on the simulated card")
     if find_spec({"keops": "pykeops", "triton": "triton"}.get(name, "torch")) is None:
         pytest.skip(f"{name} has no build for this system")
     return name

@@ -10,7 +10,7 @@ from tests import reference
 from tests.reference import array, relative_error
 from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift import kernel_operator
-from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic, Sobolev
+from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
 from torch_covshift.operators import choose
 from torch_covshift.operators.entries import RadialEntries
 
@@ -22,8 +22,12 @@ def entries(rows, width, profile=RBF.profile):
 
 @pytest.fixture
 def keops_fault(monkeypatch):
+    def set_fault(fault, triton_compiles=False):
+        monkeypatch.setattr(choose, "backend_fault", lambda backend, device: fault if backend == "keops" else None)
+        monkeypatch.setattr(choose, "_triton_compiles", lambda device: triton_compiles)
+
     choose._keops_works.cache_clear()
-    yield lambda fault: monkeypatch.setattr(choose, "backend_fault", lambda backend, device: fault)
+    yield set_fault
     choose._keops_works.cache_clear()
 
 
@@ -39,11 +43,21 @@ def keops_fault(monkeypatch):
     ],
 )
 def test_cuda_takes_keops_for_large_narrow_products(rows, width, nu, expected, keops_fault):
-    keops_fault(None)
+    keops_fault(None, triton_compiles=True)
     assert choose.automatic_backend(entries(rows, width, Matern(nu).profile), CUDA) == expected
 
 
-def test_cuda_takes_tiles_with_one_warning_where_keops_cannot_compile(keops_fault):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("rows", "width", "nu", "expected"),
+    [(4095, 3, 1.5, "tiled"), (4096, 3, 0.5, "triton"), (4096, 768, 1.5, "triton"), (4096, 97, 0.5, "tiled")],
+)
+def test_cuda_takes_triton_in_silence_where_keops_cannot_compile(rows, width, nu, expected, keops_fault):
+    keops_fault("it finds no CUDA libraries", triton_compiles=True)
+    assert choose.automatic_backend(entries(rows, width, Matern(nu).profile), CUDA) == expected
+
+
+def test_cuda_takes_tiles_with_one_warning_where_nothing_compiles(keops_fault):
     keops_fault("there is no C++ compiler")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -74,7 +88,7 @@ def test_either_side_of_the_switch_from_tiles(short, normal, device):
 
 
 def test_each_term_of_a_sum_keeps_its_fast_path():
-    kernel = 2 * RBF() + Linear() + Sobolev() + RationalQuadratic()
+    kernel = 2 * RBF() + Linear() + Sobolev() + Polynomial()
     assert kernel_operator(kernel, torch.zeros(2000, 1)).backend == "fused+linear+sorted+tiled"
 
 
@@ -97,6 +111,16 @@ def test_a_costly_matrix_is_stored_only_if_it_is_reused_and_fits(normal, monkeyp
     assert choose.for_repeated_use(operator, outputs=1, products=1) is operator
     monkeypatch.setattr(choose, "free_bytes", lambda device: 300 * 300 * 8)
     assert choose.for_repeated_use(operator, outputs=1, products=20) is operator
+
+
+@torch.no_grad()
+def test_a_matrix_that_does_not_fit_after_all_is_not_stored(monkeypatch):
+    x = reference.problem(1000, 200)[0] / 14
+    with simulated_cuda(9 * 10**6):
+        operator = kernel_operator(Matern(0.5), x.to(CUDA))
+        monkeypatch.setattr(choose, "free_bytes", lambda device: 2**33)  # before another program took the rest
+        monkeypatch.setattr(choose, "StoredOperator", lambda matrix: pytest.fail("the matrix fits"))
+        assert choose.for_repeated_use(operator, outputs=1, products=100) is operator
 
 
 def test_unknown_and_misplaced_backends_are_refused():

@@ -60,7 +60,12 @@ KERNELS = {  # the kernel, its reference, and the backends that take a term of i
     "matern 1/2": (Matern(0.5, 1.3), reference.matern(0.5, 1.3), RADIAL),
     "matern 3/2": (Matern(1.5, SCALES), reference.matern(1.5, SCALES), RADIAL),
     "matern 5/2": (Matern(2.5, 1.3), reference.matern(2.5, 1.3), RADIAL),
-    "rational quadratic": (RationalQuadratic(SCALES, 0.7), rational(0.7, SCALES), FORMULA),
+    "rational quadratic": (RationalQuadratic(SCALES, 0.7), rational(0.7, SCALES), (*FORMULA, "fused")),
+    "stationary product": (
+        RBF(SCALES) * (Matern(0.5, 2.0) + 2 * Matern(2.5)),
+        lambda x, z: reference.rbf(SCALES)(x, z) * (reference.matern(0.5, 2)(x, z) + 2 * reference.matern(2.5)(x, z)),
+        (*FORMULA, "fused"),
+    ),
     "linear": (Linear(), linear, RADIAL),
     "polynomial": (Polynomial(3, 0.5), reference.polynomial(3, 0.5), FORMULA),
     "sobolev": (Sobolev(), reference.sobolev, FORMULA),
@@ -76,6 +81,7 @@ KERNELS = {  # the kernel, its reference, and the backends that take a term of i
     "sum with only forward": (RBF() + Cauchy(), lambda x, z: rbf(x, z) + cauchy(x, z), RADIAL),
 }
 FLOAT64_ONLY_ON_KEOPS = {"matern 3/2", "matern 5/2", "linear", "polynomial", "sobolev", "scaled sum", "product"}
+FLOAT64_ONLY_ON_KEOPS |= {"stationary product"}
 
 
 def assert_product(operator, matrix, v):
@@ -240,6 +246,20 @@ def test_near_copies_keep_their_distance_in_float64(operator, normal):
     x = 100 * normal(40, 3)
     z = x + 1e-6 * normal(40, 3, seed=1)
     assert_product(operator(Matern(0.5), x, z), reference.matern(0.5)(x, z), normal(40, seed=2))
+
+
+@pytest.mark.parametrize("far", [1e30, 1e100, 1e160, 1e200])
+@pytest.mark.parametrize("name", ["rbf", "matern 1/2", "matern 3/2", "matern 5/2", "rational quadratic"])
+def test_rows_whose_squares_overflow_are_just_far_away(name, far, backend, normal):
+    kernel, expected, backends = KERNELS[name]
+    if backend not in backends:
+        pytest.skip("refused")
+    near, v = normal(20, 3), normal(23, seed=1)
+    x = torch.cat([near, far * normal(3, 3, seed=2)]).requires_grad_()
+    product = kernel_operator(kernel, x, backend=backend) @ v
+    assert relative_error(product, np.append(expected(near, near) @ array(v[:20]), array(v[20:]))) < 1e-12
+    gradients = torch.autograd.grad(product.square().sum(), [x, *kernel.parameters()])
+    assert all(gradient.abs().max() < 1e3 for gradient in gradients)
 
 
 def test_long_sums_of_one_sign(operator, normal):

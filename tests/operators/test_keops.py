@@ -15,8 +15,10 @@ from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift import kernel_operator
 from torch_covshift.kernels import RBF, RationalQuadratic
 from torch_covshift.operators import occupancy
-from torch_covshift.operators.entries import RadialEntries
+from torch_covshift.operators.entries import KernelEntries, RadialEntries
 from torch_covshift.operators.keops import KeopsOperator
+from torch_covshift.operators.keops.pairs import Layout
+from torch_covshift.operators.keops.toolchain import column_sums
 
 pytestmark = pytest.mark.skipif(find_spec("pykeops") is None, reason="pykeops has no build for this system")
 
@@ -48,6 +50,14 @@ def test_many_outputs_of_costly_entries_go_to_tiles_on_cuda():
         rows = x.to(CUDA) / 8
         found = KeopsOperator(RadialEntries(rows, rows, torch.float64, RBF.profile)).multiply(v.to(CUDA)).cpu()
     assert relative_error(found, reference.rbf(32**0.5)(x, x) @ array(v)) < 1e-12
+
+
+def test_chunk_mode_is_off(normal):
+    """On a GPU it would overwrite the lengthscales of this formula."""
+    x = normal(5, 100).cpu()
+    entries = KernelEntries(x, x, x.dtype, RationalQuadratic([10.0] * 100))
+    reduction = column_sums(Layout(1).matrix(entries, slice(None), slice(None)))
+    assert reduction.callfun.optional_flags["enable_chunks"] == 0
 
 
 def test_threads_share_a_formula(normal):

@@ -128,6 +128,9 @@ class Pairs:
         """The square root, with a zero gradient at 0 in place of an infinite one."""
         return block.clamp_min(torch.finfo(block.dtype).tiny).sqrt()
 
+    def at_most(self, block: Block, largest: float) -> Block:
+        return block.clamp_max(largest)
+
     def exp_minus(self, block: Block) -> Block:
         return (-block).clamp_min(-LARGEST_EXPONENT[block.dtype]).exp()
 

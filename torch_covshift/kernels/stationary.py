@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..inputs import one_of
 from ..state import saved_as
 from .base import Kernel
-from .pairs import Block, Pairs
+from .pairs import LARGEST_EXPONENT, Block, Pairs
 
 Lengthscale = float | Sequence[float] | np.ndarray | Tensor
 
@@ -30,6 +30,8 @@ class Profile:
 
     def __call__(self, squared: Block, pairs: Pairs) -> Block:
         s = pairs.sqrt(squared) if self.root else squared
+        if len(self.coefficients) > 1:  # the polynomial of a huge s would outweigh the floor under its exponential
+            s = pairs.at_most(s, LARGEST_EXPONENT[s.dtype if isinstance(s, Tensor) else pairs.x.dtype])
         value = pairs.exp_minus(s)
         if self.coefficients != (1.0,):
             polynomial: Block = self.coefficients[-1]
@@ -145,8 +147,11 @@ class RationalQuadratic(Stationary):
 
     def formula(self, pairs: Pairs) -> Block:
         scale = self.inverse_lengthscale(pairs.x.shape[-1]) * (2 * self.alpha).rsqrt()
+        squared = pairs.squared_distance(scale)
+        if isinstance(squared, Tensor):  # an overflow would make the gradient in alpha NaN
+            squared = pairs.at_most(squared, torch.finfo(squared.dtype).max)
         # Not a power, which KeOps takes in single precision.
-        return pairs.exp_minus((pairs.squared_distance(scale) + 1).log() * pairs.constant(self.alpha))
+        return pairs.exp_minus((squared + 1).log() * pairs.constant(self.alpha))
 
     def spectral_scales(self, count: int, random: np.random.Generator) -> Tensor:
         from scipy.special import gammaincinv

@@ -1,6 +1,7 @@
 """What solvers, feature maps and the head read from a kernel's `terms`."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
@@ -55,7 +56,7 @@ class Mapper:
         self._mapped: dict[tuple[int, ...], Pairs] = {(): pairs}
 
     def through(self, transforms: Sequence[Transform]) -> Pairs:
-        if (chain := _identity(transforms)) not in self._mapped:
+        if (chain := identity(transforms)) not in self._mapped:
             self._mapped[chain] = self.through(transforms[:-1]).mapped(transforms[-1])
         return self._mapped[chain]
 
@@ -71,17 +72,24 @@ def map_once(kernel: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
         x: (n, d), in the dtype in which the transforms are to run. x' is (n, d'): the rows that the leaves read,
             side by side if they differ.
     """
-    chains = {_identity(leaf.transforms): leaf.transforms for leaf in leaves(kernel)}
-    if list(chains) == [()]:
+    if not any(leaf.transforms for leaf in leaves(kernel)):
         return kernel, x
-    mapper = Mapper(_TrainingPairs(x, x))
-    mapped = {chain: mapper.through(transforms).x for chain, transforms in chains.items()}
-    columns, start = {}, 0
-    for chain in chains:
-        columns[chain] = ColumnRange(start, start + mapped[chain].shape[1])
-        start = columns[chain].stop
-    rebuilt = _rebuilt(kernel, (), columns if len(chains) > 1 else {})
-    return rebuilt, torch.cat(list(mapped.values()), 1)
+    plain, pairs = without_transforms(terms(kernel), Mapper(_TrainingPairs(x, x)))
+    return plain, pairs.x
+
+
+def without_transforms(found: list[Term], mapper: Mapper) -> tuple[nn.Module, Pairs]:
+    """`map_once` for the sum of some terms, on the two sets of rows that ``mapper`` holds."""
+    chains = [term.transforms + leaf.transforms for term in found for leaf in leaves(term.leaf)]
+    mapped = {identity(transforms): mapper.through(transforms) for transforms in chains}
+    first, *others = parts = list(mapped.values())
+    if not others:
+        return _rebuilt(found, (), {}), Pairs(first.x, first.z)
+    edges = list(itertools.accumulate((pairs.x.shape[1] for pairs in parts), initial=0))
+    columns = {chain: ColumnRange(*pair) for chain, pair in zip(mapped, itertools.pairwise(edges))}
+    x = torch.cat([pairs.x for pairs in parts], 1)
+    z = x if first.z is first.x else torch.cat([pairs.z for pairs in parts], 1)
+    return _rebuilt(found, (), columns), Pairs(x, z)
 
 
 @saved_as("ColumnRange")
@@ -104,17 +112,18 @@ class _TrainingPairs(Pairs):
         return type(self)(x, x)
 
 
-def _identity(transforms: Sequence[Transform]) -> tuple[int, ...]:
+def identity(transforms: Sequence[Transform]) -> tuple[int, ...]:
+    """A key that is equal for chains of the very same transforms."""
     return tuple(map(id, transforms))
 
 
-def _rebuilt(kernel: nn.Module, above: tuple[int, ...], columns: dict[tuple[int, ...], ColumnRange]) -> nn.Module:
-    """The kernel with each leaf reading the ``columns`` of its chain of transforms, which begins with ``above``."""
+def _rebuilt(found: list[Term], above: tuple[int, ...], columns: dict[tuple[int, ...], ColumnRange]) -> nn.Module:
+    """The sum of the terms, each leaf reading the ``columns`` of its chain, which begins with ``above``."""
     parts = []
-    for term in terms(kernel):
-        chain, part = above + _identity(term.transforms), term.leaf
+    for term in found:
+        chain, part = above + identity(term.transforms), term.leaf
         if is_plain(part, Product):
-            part = Product(*(_rebuilt(factor, chain, columns) for factor in part.kernels))
+            part = Product(*(_rebuilt(terms(factor), chain, columns) for factor in part.kernels))
         elif columns:
             part = Warped(part, columns[chain])
         for scaling in term.scalings:

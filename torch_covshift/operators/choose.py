@@ -2,28 +2,33 @@
 
 import warnings
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, as_features, column_names, one_of
-from ..kernels import Linear, Sobolev
-from ..kernels.base import as_kernel, is_plain, terms
+from ..kernels import Linear, Product, Sobolev
+from ..kernels.base import Term, as_kernel, is_plain, terms
 from ..kernels.bases import Waves
 from ..kernels.pairs import Pairs
+from ..kernels.positive import learnable_tensors
 from ..kernels.stationary import Radial
-from ..kernels.tree import Mapper
-from ..runtime.memory import free_bytes
+from ..kernels.tree import Mapper, leaves, without_transforms
+from ..runtime.memory import free_bytes, unless_out_of_memory
 from ..runtime.precision import full_precision
+from ..runtime.rates import slowdown
+from ..runtime.team import ALONE, Team
 from .base import KernelOperator
 from .entries import Entries, KernelEntries, RadialEntries, WaveEntries
+from .stationary import StationaryEntries, multiplied_out, stationary_groups
 from .structured import InnerProductOperator, MinimumOperator, StoredOperator, SumOperator, stored_cost
 from .tiled import TiledOperator
 
 BACKENDS = ("auto", "fused", "tiled", "keops", "triton")
 _SCOPES = {
-    "fused": "RBF and Matern terms and random features",
+    "fused": "RBF, Matern and rational quadratic kernels, their products, and random features",
     "keops": "terms whose formula lazy tensors can express",
     "triton": "RBF and Matern terms",
 }
@@ -34,6 +39,8 @@ _FEWEST_KEOPS_PAIRS = 2**24
 _MOST_KEOPS_FEATURES = 48  # against tiles whose distances are one float32 matrix product
 _MOST_KEOPS_FEATURES_FOR_SLOW_TILES = 96
 _DEVICE_BLOCK_COST = 600  # a dense block on a GPU takes several passes over memory, however fast a product is
+_WRITES_PER_READ = 8  # filling fresh memory, page faults included, takes this many times as long as reading it
+_STORED_GAIN = 0.8  # costs are rough, so a matrix is stored only for a clear gain
 
 
 def kernel_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "auto") -> KernelOperator:
@@ -52,16 +59,31 @@ def kernel_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "
 
 
 def build_operator(
-    kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str = "auto"
+    kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str = "auto", team: Team = ALONE
 ) -> KernelOperator:
-    """`kernel_operator` for checked rows, working in ``dtype``. It is symmetric if ``x is z``."""
-    if fault := backend_fault(backend, x.device):
-        raise ValueError(f"backend {backend!r} cannot run on {x.device}: {fault}. Use backend='auto' instead")
-    operator = _build(kernel, x, z, dtype, backend)
-    used = operator.backend.split("+")
-    if backend != "auto" and backend not in used and "tiled" in used:
-        raise ValueError(f"backend {backend!r} takes only {_SCOPES[backend]}, and this kernel has none: use 'auto'")
-    return operator
+    """`kernel_operator` for checked rows, working in ``dtype``. It is symmetric if ``x is z``.
+
+    An operator whose products ``team`` is to share must be built with it, by all its processes at once.
+    """
+    with team.together():
+        if fault := backend_fault(backend, x.device):
+            raise ValueError(f"backend {backend!r} cannot run on {x.device}: {fault}. Use backend='auto' instead")
+        parts = _term_operators(kernel, x, z, dtype, backend)
+        used = [part.backend for _, part in parts]
+        if backend != "auto" and backend not in used and "tiled" in used:
+            raise ValueError(f"backend {backend!r} takes only {_SCOPES[backend]}, and this kernel has none: use 'auto'")
+    if team.size > 1:
+        _divide_alike([part for _, part in parts if isinstance(part, TiledOperator)], team)
+    (scale, first), *others = parts
+    return SumOperator(parts) if others or isinstance(scale, Tensor) else first
+
+
+def _divide_alike(operators: list[TiledOperator], team: Team) -> None:
+    """Each backend deals out the work in its own way, so processes whose backends differ must all go by rows."""
+    plans = team.collect([(part.backend, part.device.type, str(part.entries.working_dtype)) for part in operators])
+    if any(plan != plans[0] for plan in plans):
+        for operator in operators:
+            operator.divides_by_rows = operator.T.divides_by_rows = True
 
 
 def backend_fault(backend: str, device: torch.device) -> str | None:
@@ -81,14 +103,30 @@ def backend_fault(backend: str, device: torch.device) -> str | None:
     return None
 
 
-def _build(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str) -> KernelOperator:
+def _term_operators(
+    kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str
+) -> list[tuple[Tensor | float, KernelOperator]]:
+    """Scales and operators that add up to the kernel. Each transform runs once, however many terms it serves."""
     found = terms(kernel)
-    mapper = Mapper(_widened(x, z, dtype)) if any(term.transforms for term in found) else None
-    parts = []
-    for term in found:
-        pairs = mapper.through(term.transforms) if mapper and term.transforms else Pairs(x, z)
-        parts.append((term.scale, _leaf_operator(term.leaf, pairs.x, pairs.z, dtype, backend)))
-    return SumOperator(parts) if len(found) > 1 or found[0].scalings else parts[0][1]
+    warped = any(leaf.transforms for leaf in leaves(kernel))
+    mapper = Mapper(_widened(x, z, dtype) if warped else Pairs(x, z))
+    fused = backend == "fused" or (backend == "auto" and _fused_pays(len(x) * len(z), x.device))
+    sources = x, z, *learnable_tensors(kernel).values()
+    # Apart, RBF and Matern terms have a much faster gradient.
+    apart = not fused or (torch.is_grad_enabled() and any(source.requires_grad for source in sources))
+    parts: list[tuple[Tensor | float, KernelOperator]] = []
+    for group in [[term] for term in found] if apart else stationary_groups(found):
+        if len(group) > 1:
+            entries = _entries(*without_transforms(group, mapper), dtype, fused)
+            if isinstance(entries, StationaryEntries) and entries.beats_separate_loops:
+                parts.append((1.0, _backend(entries, backend)(entries)))
+                continue
+        for term in group:
+            leaf, pairs = term.leaf, mapper.through(term.transforms)
+            if warped and is_plain(leaf, Product):
+                leaf, pairs = without_transforms([Term(leaf, transforms=term.transforms)], mapper)
+            parts.append((term.scale, _leaf_operator(leaf, pairs, dtype, backend, fused)))
+    return parts
 
 
 def _widened(x: Tensor, z: Tensor, dtype: torch.dtype) -> Pairs:
@@ -98,43 +136,55 @@ def _widened(x: Tensor, z: Tensor, dtype: torch.dtype) -> Pairs:
     return Pairs(rows, rows if z is x else z.to(wide))
 
 
-def _leaf_operator(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype, backend: str) -> KernelOperator:
+def _leaf_operator(kernel: nn.Module, pairs: Pairs, dtype: torch.dtype, backend: str, fused: bool) -> KernelOperator:
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Linear):
-        return InnerProductOperator(x, z, dtype)
-    if backend in ("auto", "fused", "triton") and is_plain(kernel, Sobolev) and x.shape[1] == 1:
-        return MinimumOperator(x, z, dtype)
-    entries = _entries(kernel, x, z, dtype)
+        return InnerProductOperator(pairs.x, pairs.z, dtype)
+    if backend in ("auto", "fused", "triton") and is_plain(kernel, Sobolev) and pairs.x.shape[1] == 1:
+        return MinimumOperator(pairs.x, pairs.z, dtype)
+    entries = _entries(kernel, pairs, dtype, fused)
     return _backend(entries, backend)(entries)
+
+
+def _entries(kernel: nn.Module, pairs: Pairs, dtype: torch.dtype, fused: bool) -> Entries:
+    if is_plain(kernel, Radial):
+        return RadialEntries(*pairs.scaled(kernel.scale(pairs.x.shape[1])), dtype, kernel.profile)
+    if isinstance(kernel, Waves):
+        return WaveEntries(kernel.lift(pairs.x), pairs.z, dtype)
+    if fused and (products := multiplied_out(terms(kernel))):
+        return StationaryEntries(pairs.x, pairs.z, dtype, kernel, products=products)
+    return KernelEntries(pairs.x, pairs.z, dtype, kernel)
 
 
 def for_repeated_use(operator: KernelOperator, outputs: int, products: int) -> KernelOperator:
     """The operator, or its matrix in memory where that fits and makes this many products faster."""
-    building = operator.cost(1) * (1 + operator.symmetric) + 8 * stored_cost(operator, 0)
+    building = operator.cost(1) * (1 + operator.symmetric) + _WRITES_PER_READ * stored_cost(operator, 0)
     if operator.device.type != "cpu":
-        building += _DEVICE_BLOCK_COST * operator.shape.numel() * operator.dtype.itemsize / 4
-    faster = building + products * stored_cost(operator, outputs) < 0.8 * products * operator.cost(outputs)
-    fits = faster and 2 * operator.shape.numel() * operator.dtype.itemsize < free_bytes(operator.device) / 2
-    return StoredOperator(operator.block()) if fits else operator
-
-
-def _entries(kernel: nn.Module, x: Tensor, z: Tensor, dtype: torch.dtype) -> Entries:
-    if is_plain(kernel, Radial):
-        return RadialEntries(*Pairs(x, z).scaled(kernel.scale(x.shape[1])), dtype, kernel.profile)
-    if isinstance(kernel, Waves):
-        return WaveEntries(kernel.lift(x), z, dtype)
-    return KernelEntries(x, z, dtype, kernel)
+        building += _DEVICE_BLOCK_COST * operator.shape.numel() * slowdown(operator.dtype, operator.device)
+    stored = building + products * stored_cost(operator, outputs)
+    needed = operator.shape.numel() * operator.dtype.itemsize
+    if stored < _STORED_GAIN * products * operator.cost(outputs) and needed < free_bytes(operator.device) / 4:
+        with unless_out_of_memory():
+            return StoredOperator(operator.block())
+    return operator
 
 
 def automatic_backend(entries: Entries, device: torch.device) -> str:
-    """What "auto" prefers. Triton is not among the answers until it has been timed on a GPU."""
+    """What "auto" prefers. Until Triton has been timed on a GPU, it only stands in where KeOps cannot compile."""
     pairs, width = len(entries.a) * len(entries.b), entries.a.shape[1]
-    if device.type == "cpu":
-        return "fused" if pairs >= _FEWEST_FUSED_PAIRS else "tiled"
-    if device.type != "cuda" or pairs < _FEWEST_KEOPS_PAIRS or width > _MOST_KEOPS_FEATURES_FOR_SLOW_TILES:
-        return "tiled"
-    if width > _MOST_KEOPS_FEATURES and not (isinstance(entries, RadialEntries) and entries.factors is None):
-        return "tiled"
-    return "keops" if _keops_works(device) else "tiled"
+    if device.type != "cuda" or pairs < _FEWEST_KEOPS_PAIRS:
+        return "fused" if _fused_pays(pairs, device) else "tiled"
+    radial = entries if isinstance(entries, RadialEntries) else None
+    narrow = width <= _MOST_KEOPS_FEATURES
+    slow_tiles = not narrow and radial is not None and not radial.by_products
+    suits_keops = narrow or (slow_tiles and width <= _MOST_KEOPS_FEATURES_FOR_SLOW_TILES)
+    on_tensor_cores = radial is not None and not slow_tiles and radial.working_dtype == torch.float32
+    if radial and (suits_keops or on_tensor_cores) and _triton_compiles(device) and backend_fault("keops", device):
+        return "triton"
+    return "keops" if suits_keops and _keops_works(device) else "tiled"
+
+
+def _fused_pays(pairs: int, device: torch.device) -> bool:
+    return device.type == "cpu" and pairs >= _FEWEST_FUSED_PAIRS
 
 
 @cache
@@ -145,10 +195,16 @@ def _keops_works(device: torch.device) -> bool:
     return not fault
 
 
+@cache
+def _triton_compiles(device: torch.device) -> bool:
+    """Its interpreter, which is for checks, is far slower than tiles."""
+    return not backend_fault("triton", device) and not import_module("triton").knobs.runtime.interpret
+
+
 def _backend(entries: Entries, name: str) -> type[TiledOperator]:
     if name == "auto":
         name = automatic_backend(entries, entries.a.device)
-    if name == "fused" and isinstance(entries, RadialEntries | WaveEntries):
+    if name == "fused" and isinstance(entries, RadialEntries | StationaryEntries | WaveEntries):
         from .fused import FusedOperator
 
         return FusedOperator

@@ -18,6 +18,7 @@ from ..runtime.rates import slowdown
 # Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
 # subtraction, and by 1e-7 times its square when they are found by inner products.
 _LARGEST_FLOAT32_COORDINATE = 100.0
+FEWEST_INNER_FEATURES = 48  # from here, inner products save a fused loop enough to be worth their rounding
 
 # Rough times of an entry in a tile on a CPU, in flops of a large matrix product.
 _FORMULA_COST = 600  # a pass over the tile for each step of a general formula
@@ -125,10 +126,15 @@ class RadialEntries(Entries):
         safe = self.radius <= _LARGEST_FLOAT32_COORDINATE and not self.profile.over_s
         return self.dtype if safe else torch.float64
 
+    @property
+    def by_products(self) -> bool:
+        """Whether inner products in the working dtype give accurate squared distances."""
+        return self.profile.smooth and self.radius <= LARGEST_PRODUCT_NORM[self.working_dtype]
+
     @cached_property
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
-        if not self.profile.smooth or self.radius > LARGEST_PRODUCT_NORM[self.working_dtype]:
+        if not self.by_products:
             return None
         return distance_factors(self.a.detach().to(self.working_dtype), self.b.detach().to(self.working_dtype))
 
@@ -147,7 +153,7 @@ class RadialEntries(Entries):
 
     @property
     def tile_cost(self) -> float:
-        if self.factors is not None:
+        if self.by_products:
             return _PROFILE_COST + _PRODUCT_FEATURE_COST * self.a.shape[1]
         # The distances are then in float64 whatever the working dtype, which a consumer card pays dearly for.
         device = self.a.device

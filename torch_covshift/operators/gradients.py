@@ -11,6 +11,7 @@ from .base import EntryOperator
 from .entries import RadialEntries
 
 _MOST_SLOPE_COLUMNS = 256  # beyond this many, differentiating tiles is the cheaper way
+_LARGEST_SLOPE_RADIUS = 1e8  # `_by_slope` subtracts sums of this size, which leaves half of float64's digits
 
 
 def differentiable_product(operator: EntryOperator, v: Tensor) -> Tensor:
@@ -38,6 +39,7 @@ class _Product(torch.autograd.Function):
         elif (
             isinstance(entries, RadialEntries)
             and v.shape[1] * (entries.a.shape[1] + 1) <= _MOST_SLOPE_COLUMNS
+            and entries.radius <= _LARGEST_SLOPE_RADIUS
             and not torch.is_grad_enabled()
         ):
             gradients = _by_slope(operator, entries, cotangent, v.double(), wanted)

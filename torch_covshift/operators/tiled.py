@@ -1,5 +1,6 @@
 """Products by dense tiles: any kernel on any device, and the base that faster backends override."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from ..runtime.memory import free_bytes
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from .base import EVERYTHING, EntryOperator, Index
+from .entries import Entries
 from .gradients import differentiable_product
 
 _CPU_TILE_SIDE = 512  # stays in the cache
@@ -21,11 +23,25 @@ _OUTPUT_COST = 3  # for each entry: a multiplication and an addition, at the low
 
 class TiledOperator(EntryOperator):
     backend = "tiled"
+    divides_by_rows = False  # whether each process takes its share of the rows, in place of the backend's own plan
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries)
+        self._row_shares: dict[tuple[int, int], TiledOperator] = {}
 
     def apply(self, v: Tensor) -> Tensor:
         return differentiable_product(self, v)
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        if team.size == 1 or not self.divides_by_rows:
+            return self.summand(v, team)
+        rows = team.share(self.shape[0])
+        product = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
+        product[rows] = self._on_rows(rows.start, rows.stop).multiply(v)
+        return product
+
+    def summand(self, v: Tensor, team: Team) -> Tensor:
+        """`multiply`, with the work divided as suits this backend."""
         product = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
         v = v.to(self.entries.working_dtype)
         for rows, columns in list(self.tiles(team, self.symmetric))[team.process :: team.size]:
@@ -53,6 +69,13 @@ class TiledOperator(EntryOperator):
 
     def tiles(self, team: Team = ALONE, upper_only: bool = False) -> Iterator[tuple[slice, slice]]:
         return _tiles(self.shape[0], self.shape[1], self._side(team), upper_only)
+
+    def _on_rows(self, start: int, stop: int) -> "TiledOperator":
+        """The operator of some of the rows, which is kept for the next product."""
+        kept = self._row_shares
+        if (start, stop) not in kept:
+            kept[start, stop] = type(self)(dataclasses.replace(self.entries, a=self.entries.a[start:stop]))
+        return kept[start, stop]
 
     def _side(self, team: Team) -> int:
         if self.device.type == "cpu":

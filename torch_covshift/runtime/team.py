@@ -45,9 +45,10 @@ class Team:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.group is not None:
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            total = tensor.to(self._carrier(tensor.device), copy=True, memory_format=torch.contiguous_format)
             with self._in_contact():
-                dist.all_reduce(tensor, group=self.group)
+                dist.all_reduce(total, group=self.group)
+            return total.to(tensor.device)
         return tensor
 
     def join(self, share: Tensor, length: int, start: int | None = None) -> Tensor:
@@ -98,6 +99,13 @@ class Team:
         except BaseException:
             self._leave()
             raise
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Where a tensor from ``device`` must be for the group to send it: NCCL takes none from the host."""
+        served = [entry.partition(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
+        if device.type in served:
+            return device
+        return self.group.bound_device_id or torch.device(served[0])  # with no number, the current device
 
     @contextmanager
     def _in_contact(self) -> Iterator[None]:

@@ -2,54 +2,81 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.pairs import LARGEST_EXPONENT
 from ...runtime.memory import free_bytes
 from ...runtime.process import serial_blas
+from ...runtime.randomness import random_stream
 from ...runtime.team import ALONE, Team
 from ...runtime.threads import in_parallel, split, thread_count
 from ..base import EVERYTHING, Index
-from ..entries import Entries, RadialEntries
+from ..compiled import CompiledOperator, excess_error
+from ..entries import Entries
 from ..tiled import TiledOperator
-from .loops import ROWS, Variant, loops
+from .loops import loops
+from .panel import ROWS
+from .program import Program, program
 
 _TILE = 512
 _PANEL_BYTES = 2**18  # of right-hand rows that a panel reads, to stay in the second-level cache
-_FEWEST_INNER_FEATURES = 48  # from here, inner products save enough over subtraction to be worth their rounding
 _MOST_LOOP_OUTPUTS = 24  # with more, BLAS multiplies a filled tile faster than the loop does
-_VECTOR_BYTES = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64  # ROWS of these fit in registers
+_TRIAL_ROWS = 100  # shapes are not compiled in, so a corner of the matrix checks the same code
 
 # Times for one float32 entry, in flops of a large matrix product.
-_PROFILE_COST = 18  # the exponential and its polynomial
-_FEATURE_COST = 2.3  # a subtraction and a fused multiply-add
 _OUTPUT_COST = 3  # a fused multiply-add with its loads
 _WRITE_COST = 50  # writing it to fresh memory
 
 
-class FusedOperator(TiledOperator):
+class FusedOperator(CompiledOperator):
     backend = "fused"
 
-    def __init__(self, entries: Entries) -> None:
+    def __init__(self, entries: Entries, given: Program | None = None) -> None:
         super().__init__(entries)
-        dtype, sides = entries.working_dtype, (entries.a.detach(), entries.b.detach())
-        self._dtype, self._lanes = np.dtype(f"f{dtype.itemsize}"), _VECTOR_BYTES // dtype.itemsize
-        inner, coefficients, root, over_s = True, (), False, False
-        if isinstance(entries, RadialEntries):
-            factors = entries.factors if entries.a.shape[1] >= _FEWEST_INNER_FEATURES and min(self.shape) > 64 else None
-            inner, sides = factors is not None, factors or sides
-            coefficients, root, over_s = dataclasses.astuple(entries.profile)
-        self._loops = loops(
-            Variant(8 * dtype.itemsize, self._lanes, inner, coefficients, root, over_s, LARGEST_EXPONENT[dtype])
-        )
-        self._a, self._b = (side.numpy() for side in sides)
-        self._panel = int(np.clip(_PANEL_BYTES // (self._a.shape[1] * _VECTOR_BYTES) * self._lanes, self._lanes, _TILE))
+        self._program = given or program(entries)
+        self._variant, a, b, self._plan, cost = self._program
+        self._entry_cost = cost * self.slowdown
+        self._dtype, self._lanes = self._plan.dtype, self._variant.lanes
+        self._loops = loops(self._variant)
+        self._a, self._b = a.numpy(), b.numpy()
+        vectors = _PANEL_BYTES // (a.shape[1] * self._lanes * self._dtype.itemsize)
+        self._panel = int(np.clip(vectors * self._lanes, self._lanes, _TILE))
 
-    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+    def variant(self, outputs: int) -> Hashable:
+        return self._variant, outputs > _MOST_LOOP_OUTPUTS
+
+    def trial(self, v: Tensor, checked: list[Tensor]) -> float:
+        corner, v = self._corner(v.shape[1])
+        return excess_error(corner.entries, v, corner.launch(v))
+
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+        def trial() -> float:
+            corner, u = self._corner(v.shape[1])
+            product = corner._multiply_twice(u, u.new_ones(corner.shape[0]), torch.zeros_like(u[:1]))
+            return excess_error(corner.entries.transposed(), TiledOperator(corner.entries).multiply(u), product)
+
+        trusted = self.trusts((self.variant(3 * v.shape[1]), "twice"), trial)
+        return (self._multiply_twice if trusted else super().multiply_twice)(v, weights, offset)
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        def trial() -> float:
+            corner, v = self._corner(1)
+            return excess_error(corner.entries, v, corner._block(EVERYTHING, EVERYTHING).double() @ v)
+
+        return (self._block if self.trusts((self._variant, "block"), trial) else super().block)(rows, columns)
+
+    def _corner(self, outputs: int) -> tuple["FusedOperator", Tensor]:
+        """This very program on the first few rows and columns, and vectors to try it on."""
+        a, b = (side[:_TRIAL_ROWS].detach() for side in (self.entries.a, self.entries.b))
+        cut = self._program._replace(a=self._program.a[:_TRIAL_ROWS], b=self._program.b[:_TRIAL_ROWS])
+        corner = FusedOperator(dataclasses.replace(self.entries, a=a, b=b), cut)
+        return corner, torch.from_numpy(random_stream(0, "trial").standard_normal((len(b), outputs)))
+
+    def launch(self, v: Tensor, team: Team = ALONE) -> Tensor:
         threads = thread_count(self.cost(v.shape[1]) / team.size)
         tiles = self._tiles[team.process :: team.size]
         # Threads that own whole rows of tiles share one result; otherwise each needs its own.
@@ -61,7 +88,7 @@ class FusedOperator(TiledOperator):
         parts = [self._multiply(part.detach().numpy(), shares, private) for part in v.split(max(1, step), 1)]
         return torch.from_numpy(np.hstack(parts))
 
-    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+    def _multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
         (n, m), outputs = self.shape, v.shape[1]
         left, right, columns = self._left, self._right, self._padded(v.numpy(), self._lanes)
         row_weights, offsets = self._padded(weights.numpy(), ROWS), self._padded(offset.expand(n, -1).numpy(), ROWS)
@@ -71,7 +98,9 @@ class FusedOperator(TiledOperator):
         def by_loop(rows: slice) -> np.ndarray:
             out = np.zeros(vectors.shape)
             panel, sums = (_aligned(height, len(columns), dtype=self._dtype) for height in (ROWS, outputs))
-            self._loops.multiply_twice(left[rows], right, vectors, row_weights[rows], offsets[rows], out, panel, sums)
+            self._loops.multiply_twice(
+                left[rows], right, self._plan, vectors, row_weights[rows], offsets[rows], out, panel, sums
+            )
             return out.T
 
         def by_blas(rows: slice) -> np.ndarray:
@@ -87,7 +116,7 @@ class FusedOperator(TiledOperator):
             parts = in_parallel(by_loop if 3 * outputs <= _MOST_LOOP_OUTPUTS else by_blas, shares)
         return torch.from_numpy(sum(parts[1:], parts[0])[:m])
 
-    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+    def _block(self, rows: Index, columns: Index) -> Tensor:
         a, b = (
             side[at.numpy() if isinstance(at, Tensor) else at] for side, at in ((self._a, rows), (self._b, columns))
         )
@@ -102,10 +131,6 @@ class FusedOperator(TiledOperator):
 
     def cost(self, outputs: int) -> float:
         return self.shape.numel() * (self._entry_cost / (1 + self.symmetric) + _OUTPUT_COST * self.slowdown * outputs)
-
-    @property
-    def _entry_cost(self) -> float:
-        return (_PROFILE_COST + _FEATURE_COST * self._a.shape[1]) * self.slowdown
 
     @cached_property
     def _left(self) -> np.ndarray:
@@ -133,7 +158,9 @@ class FusedOperator(TiledOperator):
         def by_loop(share: int) -> None:
             panel, sums = (_aligned(height, self._panel, dtype=self._dtype) for height in (ROWS, outputs))
             out = results[share % len(results)].reshape(outputs, -1)
-            self._loops.multiply(left, right, np.ascontiguousarray(shares[share]), vectors, out, panel, sums)
+            self._loops.multiply(
+                left, right, self._plan, np.ascontiguousarray(shares[share]), vectors, out, panel, sums
+            )
 
         def by_blas(share: int) -> None:
             out, buffer = results[share % len(results)].reshape(-1, outputs), _aligned(_TILE, _TILE, dtype=self._dtype)
@@ -153,7 +180,7 @@ class FusedOperator(TiledOperator):
         return results.sum(0).reshape(outputs, -1).T[: self.shape[0]]
 
     def _fill(self, left: np.ndarray, right: np.ndarray, rows: slice, columns: slice, out: np.ndarray) -> np.ndarray:
-        self._loops.block(left, right, rows.start, rows.stop, columns.start, columns.stop, self._panel, out)
+        self._loops.block(left, right, self._plan, rows.start, rows.stop, columns.start, columns.stop, self._panel, out)
         return out[: rows.stop - rows.start, : columns.stop - columns.start]
 
     def _padded(self, rows: np.ndarray, multiple: int) -> np.ndarray:

@@ -100,6 +100,12 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def repeated(_: Any, number: Any, like: Any) -> Any:
+    """A vector with ``number`` in every lane."""
+    return _lanewise(lambda builder, value, _: value, number, like)
+
+
+@intrinsic
 def sqrt(_: Any, a: Any) -> Any:
     return _lanewise(lambda builder, value: _call(builder, "sqrt", value), a)
 
@@ -123,6 +129,19 @@ def add_to_exponent(_: Any, a: Any, low_bits: Any) -> Any:
         return builder.bitcast(builder.add(builder.bitcast(value, integers), exponent), value.type)
 
     return _lanewise(emit, a, low_bits)
+
+
+@intrinsic
+def binary_exponent(_: Any, a: Any) -> Any:
+    """floor(log2(a)), as floats, for positive normal a."""
+    integers = ir.VectorType(ir.IntType(a.dtype.bitwidth), a.lanes)
+    mantissa, bias = (23, 127) if a.dtype.bitwidth == 32 else (52, 1023)
+
+    def emit(builder: Any, value: Any) -> Any:
+        biased = builder.lshr(builder.bitcast(value, integers), integers([mantissa] * a.lanes))
+        return builder.sitofp(builder.sub(biased, integers([bias] * a.lanes)), value.type)
+
+    return _lanewise(emit, a)
 
 
 @overload(len)

@@ -1,7 +1,8 @@
 """Products by KeOps reductions."""
 
 import math
-from functools import cache
+from collections.abc import Hashable
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from torch.nn.functional import pad
 from ...kernels import RBF
 from ...runtime.team import ALONE, Team
 from ..base import EVERYTHING
+from ..compiled import CompiledOperator
 from ..entries import Entries, KernelEntries, RadialEntries
 from ..occupancy import column_slices
 from ..tiled import TiledOperator
 from .pairs import Layout
-from .toolchain import finds_cuda, missing_part, sum_over_columns
+from .toolchain import column_sums, finds_cuda, missing_part, sum_over_columns
 
 _OUTPUT_COUNTS = (1, 4, 16, 32)  # each is compiled apart, so others are padded; more would not fit in registers
 _BLOCK = 192  # the threads that KeOps starts together, and the columns that they load at once
@@ -26,8 +28,9 @@ _CPU_SLOWDOWN = 10  # KeOps does not vectorise on the CPU
 _TOOLKIT_REMEDY = "install the CUDA toolkit, set CUDA_PATH to it, and put its lib64 on LD_LIBRARY_PATH"
 
 
-class KeopsOperator(TiledOperator):
+class KeopsOperator(CompiledOperator):
     backend = "keops"
+    divides_by_rows = True
 
     @staticmethod
     @cache
@@ -40,7 +43,7 @@ class KeopsOperator(TiledOperator):
         try:
             if device.type == "cuda" and not finds_cuda():
                 return f"it finds no CUDA libraries{remedy}"
-            KeopsOperator(RadialEntries(rows, rows, torch.float32, RBF.profile)).multiply(rows[:, :1])
+            KeopsOperator(RadialEntries(rows, rows, torch.float32, RBF.profile)).launch(rows[:, :1])
         except RuntimeError as error:
             return f"{error}{remedy}"
         return None
@@ -55,21 +58,33 @@ class KeopsOperator(TiledOperator):
         except (AttributeError, TypeError):
             return False
 
-    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
-        if self._prefers_tiles(v.shape[1]):
-            return super().multiply(v, team)
-        product, rows = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64), team.share(self.shape[0])
-        height = rows.stop - rows.start
-        if height == 0 or v.numel() == 0:
-            return product
-        layout = Layout(column_slices(max(height, _BLOCK), self.shape[1] // (2 * _BLOCK), self.device))
-        matrix, most = layout.matrix(self.entries, rows, EVERYTHING), _OUTPUT_COUNTS[-1]
-        for part, out in zip(v.to(self.entries.working_dtype).split(most, 1), product[rows].split(most, 1)):
-            count = next(count for count in _OUTPUT_COUNTS if count >= part.shape[1])
+    def summand(self, v: Tensor, team: Team) -> Tensor:
+        return TiledOperator.summand(self, v, team) if self._prefers_tiles(v.shape[1]) else super().summand(v, team)
+
+    def launch(self, v: Tensor, team: Team = ALONE) -> Tensor:
+        """``team`` is always of one process, because the rows have been divided by then."""
+        product = v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
+        layout, most = Layout(self._slices), _OUTPUT_COUNTS[-1]
+        matrix = layout.matrix(self.entries, EVERYTHING, EVERYTHING)
+        for part, out in zip(v.to(self.entries.working_dtype).split(most, 1), product.split(most, 1)):
+            count = _padded_count(part.shape[1])
             terms = matrix * layout.across(pad(part, (0, count - part.shape[1])), zeros=True)
             sums = sum_over_columns(terms, self.device).view(layout.slices, -1, count)
-            out.copy_(sums[:, :height, : part.shape[1]].sum(0, dtype=torch.float64))
+            out.copy_(sums[:, : self.shape[0], : part.shape[1]].sum(0, dtype=torch.float64))
         return product
+
+    def variant(self, outputs: int) -> Hashable:
+        most = _OUTPUT_COUNTS[-1]
+        counts = _padded_count(min(outputs, most)), _padded_count(outputs % most or most)
+        return self._formula, self.entries.working_dtype, self._slices > 1, counts
+
+    @cached_property
+    def _formula(self) -> str:
+        return column_sums(Layout(1).matrix(self.entries, slice(2), slice(2))).formula
+
+    @property
+    def _slices(self) -> int:
+        return column_slices(max(self.shape[0], _BLOCK), self.shape[1] // (2 * _BLOCK), self.device)
 
     def cost(self, outputs: int) -> float:
         return super().cost(outputs) if self._prefers_tiles(outputs) else self._lazy_cost(outputs)
@@ -83,3 +98,7 @@ class KeopsOperator(TiledOperator):
         launches = math.ceil(outputs / _OUTPUT_COUNTS[-1])
         entry = launches * (_FORMULA_COST + _FEATURE_COST * self.entries.a.shape[1]) + _OUTPUT_COST * outputs
         return self.shape.numel() * entry * (_CPU_SLOWDOWN if self.device.type == "cpu" else self.slowdown)
+
+
+def _padded_count(outputs: int) -> int:
+    return next(count for count in _OUTPUT_COUNTS if count >= outputs)

@@ -47,6 +47,9 @@ class LazyPairs(Pairs):
     def sqrt(self, block: Block) -> Block:
         return (block + torch.finfo(self.x.dtype).tiny).sqrt()  # never 0, because a slope divides by it
 
+    def at_most(self, block: Block, largest: float) -> Block:
+        return (block - largest).ifelse(largest, block)
+
     def exp_minus(self, block: Block) -> Block:
         return (-block).exp()
 

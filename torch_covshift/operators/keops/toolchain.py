@@ -28,9 +28,18 @@ def lazy_tensor() -> Any:
     return LazyTensor
 
 
+def column_sums(terms: Any) -> Any:
+    """The reduction sum_j terms_ij, not yet run: in blocks that are added in float64, with correct rounding.
+
+    Chunk mode is off. On a GPU it reads wide variables in pieces, and overwrites the formula's other parameters.
+    """
+    options = {"dtype_acc": "float64", "use_fast_math": False, "enable_chunks": False}
+    return terms.sum_reduction(terms.nbatchdims + 1, call=False, **options)
+
+
 def sum_over_columns(terms: Any, device: torch.device) -> Tensor:
-    """sum_j terms_ij, in blocks whose sums are added in float64, with correctly rounded arithmetic."""
-    reduction = terms.sum_reduction(terms.nbatchdims + 1, call=False, dtype_acc="float64", use_fast_math=False)
+    """Run `column_sums` on the device."""
+    reduction = column_sums(terms)
     key = (reduction.formula, terms.nbatchdims, terms.dtype, device)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # KeOps runs on the default stream, whichever is current

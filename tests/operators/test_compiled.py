@@ -1,0 +1,72 @@
+"""No compiled variant is trusted before it has matched float64 tiles."""
+
+import pytest
+import torch
+
+from tests import reference
+from tests.reference import array, relative_error
+from torch_covshift import kernel_operator
+from torch_covshift.kernels import RBF
+from torch_covshift.operators import compiled
+from torch_covshift.operators.fused import FusedOperator
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked(monkeypatch):
+    monkeypatch.setattr(compiled, "_FAULTS", {})
+
+
+@pytest.fixture
+def rows(backend, normal):
+    if backend == "tiled":
+        pytest.skip("tiles compile nothing")
+    return normal(60, 3, dtype=torch.float32)
+
+
+def spoil(monkeypatch, kind, name, change):
+    original = getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *arguments: change(original(*arguments)))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda product: 1.02 * product, "differ"), (lambda product: product * torch.nan, "differ"), (float, "Error")],
+    ids=["wrong", "nan", "raises"],
+)
+def test_tiles_stand_in_for_a_variant_that_fails(change, cause, rows, operator, monkeypatch, recwarn):
+    matrix, expected = operator(RBF(), rows), reference.rbf()(rows, rows) @ array(rows[:, 0])
+    spoil(monkeypatch, type(matrix), "launch", change)
+    for each in (matrix, matrix, operator(RBF(), rows)):
+        assert relative_error(each @ rows[:, 0], expected) < 2e-6
+    (warning,) = [str(caught.message) for caught in recwarn if "failed its check" in str(caught.message)]
+    assert cause in warning
+
+
+def test_each_variant_is_checked_once(rows, operator, monkeypatch):
+    checks = []
+    spoil(monkeypatch, compiled.CompiledOperator, "trial", lambda excess: checks.append(excess) or excess)
+    spoil(monkeypatch, FusedOperator, "trial", lambda excess: checks.append(excess) or excess)
+    for x in (rows, rows.flip(0), rows.double(), rows):
+        operator(RBF(), x) @ x[:, 0]
+    assert len(checks) == 2 and all(0 <= excess < 0.01 for excess in checks)
+
+
+def test_a_vector_of_zeros_earns_no_trust(rows, operator, monkeypatch):
+    matrix = operator(RBF(), rows)
+    spoil(monkeypatch, type(matrix), "launch", lambda product: 2 * product)
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        matrix @ torch.zeros_like(rows[:, 0])
+        found = matrix @ rows[:, 0]
+    assert relative_error(found, reference.rbf()(rows, rows) @ array(rows[:, 0])) < 2e-6
+
+
+@pytest.mark.parametrize("loop", ["_block", "_multiply_twice"])
+@torch.no_grad()
+def test_the_other_fused_loops_are_checked_too(loop, monkeypatch):
+    x, _, weights, z = reference.problem(150)
+    matrix, expected = kernel_operator(RBF(), x, z, backend="fused"), reference.rbf()(x, z)
+    spoil(monkeypatch, FusedOperator, loop, lambda result: 1.02 * result)
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        block, twice = matrix.block(), matrix.multiply_twice(z, weights, x)
+    assert relative_error(block, expected) < 1e-12
+    assert relative_error(twice, expected.T @ (array(weights)[:, None] * (expected @ array(z) - array(x)))) < 1e-12
