@@ -1,11 +1,16 @@
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+import torch_covshift as cs
 from tests import reference
+from tests.simulated_cuda import CUDA, simulated_cuda
 from torch_covshift.features import Nystrom, RandomFourier
 from torch_covshift.kernels import RBF, Matern, RationalQuadratic
+from torch_covshift.linalg import pivoted_cholesky
 
 
 def gram_error(features, kernel, x):
@@ -71,3 +76,46 @@ def test_maps_sit_in_a_network(kind, learn_kernel):
     assert network[0].weight.grad.all()
     assert (kernel.log_lengthscale.grad is not None) == learn_kernel
     assert torch.autograd.gradcheck(features, x[:3].double().requires_grad_())
+
+
+class Sigmoid(torch.nn.Module):
+    def forward(self, x, z):
+        return (x @ z.T / 3 + 1).tanh()
+
+
+class Distance(torch.nn.Module):
+    def forward(self, x, z):
+        return torch.cdist(x, z)
+
+
+class RoundedGaussian(torch.nn.Module):
+    def forward(self, x, z):
+        return (-torch.cdist(x.float(), z.float()).square() / 8).exp().to(x.dtype)
+
+
+@pytest.mark.parametrize("rule", ["uniform", "pivoted", "given"])
+@pytest.mark.parametrize("kernel", [Sigmoid(), Distance(), 0.1 * RBF() + Sigmoid()], ids=["tanh", "distance", "sum"])
+def test_an_indefinite_kernel_has_no_nystrom_features(kernel, rule, device):
+    x, y, _, _ = reference.problem(device=device)
+    centers = x[:100] if rule == "given" else rule
+    with pytest.raises(ValueError, match="positive semi-definite"):
+        Nystrom(kernel, 20, centers).fit(x)
+    with pytest.raises(ValueError, match="positive semi-definite"):
+        cs.KernelRidge(kernel, solver=cs.solvers.Nystrom(20, centers)).fit(x, y)
+
+
+def test_float32_rounding_does_not_count_as_indefinite():
+    x = reference.problem(1000)[0]
+    assert gram_error(Nystrom(RoundedGaussian(), 60).fit(x), RBF(2.0), x) < 1e-2
+
+
+def test_many_centres_are_factored_once_and_on_the_card():
+    x = reference.problem(2600, 6)[0]
+    with simulated_cuda() as card, mock.patch("torch.linalg.cholesky", side_effect=AssertionError("a second factor")):
+        rows = x.to(CUDA)
+        with mock.patch.object(pivoted_cholesky, "_HOST_ROWS", 128):
+            features = Nystrom(RBF(), 1200).fit(rows)
+        assert card.moved < 8 * 1200**2 / 2
+        centers = features.state.basis.centers
+        found, centers = (features(rows[:50]) @ features(centers).T).cpu(), centers.cpu()
+    assert len(centers) == 1200 and reference.relative_error(found, reference.rbf()(x[:50], centers)) < 1e-9

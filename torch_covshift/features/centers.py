@@ -2,12 +2,14 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, one_of
+from ..kernels import Linear, Polynomial, RationalQuadratic
+from ..kernels.base import is_plain
 from ..kernels.pairs import Pairs, diagonal
+from ..kernels.stationary import Radial
 from ..kernels.tree import Mapper, leaves, shared_transforms
 from ..linalg.pivoted_cholesky import PivotedCholesky, greedy_cholesky, tapered
 from ..operators import build_operator
@@ -20,6 +22,9 @@ RULES = ("uniform", "weighted", "pivoted", "target")
 _POOL_PER_CENTER = 3
 _LEAST_POOL = 4096  # enough to meet every row of a table that has few distinct ones
 _SMALLEST_PIVOT = 1e-11  # of k(x, x); a centre that adds less is a combination of the others but for rounding
+_ALWAYS_DEFINITE = Radial, RationalQuadratic, Linear, Polynomial
+_LEAST_CHECKED = 512  # rows on which any other kernel must be positive semi-definite, however few the centres
+_FLOAT32_NOISE = 4e-6  # times sqrt(m): how far below 0 the rounding in a user's float32 kernel can put an eigenvalue
 
 
 def check_rule(centers: str | Data) -> None:
@@ -30,25 +35,45 @@ def check_rule(centers: str | Data) -> None:
 @torch.no_grad()
 def choose_centers(
     kernel: nn.Module, rows: Rows, target: Tensor | None, rule: str | Data, count: int, seed: int
-) -> Tensor:
-    """Up to ``count`` rows by the rule, or the rows given in its place, less any that the others span."""
+) -> tuple[Tensor, Tensor]:
+    """The centres Z (m, d), and the lower triangular L (m, m) with L L^T = k(Z, Z).
+
+    They are up to ``count`` rows chosen by the rule, or the rows given in its place, less any that the others span.
+    """
+    mass = None
     if not isinstance(rule, str):
-        centers = rows.as_features(rule, "centers")
-        if len(centers) == 0:
+        pool = rows.as_features(rule, "centers")
+        count = len(pool)
+        if count == 0:
             raise ValueError("centers has no rows")
     elif rule in ("uniform", "weighted"):
-        pool, _ = rows.sample(
-            max(_POOL_PER_CENTER * count, _LEAST_POOL), seed, by_weight if rule == "weighted" else evenly
-        )
-        centers = pool[_copies_last(kernel, pool)[:count]]
+        size = max(_POOL_PER_CENTER * count, _LEAST_POOL)
+        pool, _ = rows.sample(size, seed, by_weight if rule == "weighted" else evenly)
+        pool = pool[_copies_last(kernel, pool)]
     else:
         if rule == "target" and target is None:
             raise ValueError("centers='target' needs the target rows: pass x_target to fit")
         pool, mass = _pool(rows, None if rule == "pivoted" else target, _POOL_PER_CENTER * count, seed)
-        centers = pool[_pivots(kernel, pool, mass, count, seed, rows.team)]
-    centers = _independent(kernel, centers)
-    # Ranks with different hardware may round differently, so all take the first one's choice.
-    return rows.team.gather(centers if rows.team.process == 0 else centers[:0])
+    with rows.team.together():
+        _refuse_indefinite(kernel, pool[: max(count, _LEAST_CHECKED)])
+    candidates = pool[:count] if mass is None else pool[_pivots(kernel, pool, mass, count, seed, rows.team)]
+    centers, lower = _independent(kernel, candidates)
+    # Processes with different hardware may round differently, so all take the first one's choice.
+    first = rows.team.process == 0
+    centers = rows.team.gather(centers if first else centers[:0])
+    return centers, rows.team.sum(lower if first else lower.new_zeros(len(centers), len(centers)))
+
+
+def _refuse_indefinite(kernel: nn.Module, x: Tensor) -> None:
+    """Pivoting would keep the few centres on which an indefinite kernel happens to be definite, and fit with those."""
+    if all(any(is_plain(term.leaf, kind) for kind in _ALWAYS_DEFINITE) for term in leaves(kernel)):
+        return
+    matrix = build_operator(kernel, x, x, torch.float64).block()
+    spread = matrix.diagonal().abs().sqrt()
+    spread = spread.where(spread > 0, 1)
+    matrix.div_(spread).div_(spread[:, None]).diagonal().add_(_FLOAT32_NOISE * len(x) ** 0.5)
+    if torch.linalg.cholesky_ex(matrix).info:
+        raise ValueError("the kernel is not finite and positive semi-definite on x, which Nyström centres need")
 
 
 def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:
@@ -56,8 +81,10 @@ def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:
     x = Mapper(Pairs(x, x)).through(shared_transforms(leaves(kernel))).x
     # Cells, not equality, and edges off round numbers, so that a tiny move of one copy leaves the centres as they are.
     cell = (x.double().std(0, correction=0).clamp_min(1e-300).log2().floor() - 10).exp2()
-    _, first = np.unique((x / cell + math.pi).floor().cpu().numpy(), axis=0, return_index=True)
-    return torch.from_numpy(np.argsort(~np.isin(np.arange(len(x)), first), kind="stable")).to(x.device)
+    _, cells = (x / cell + math.pi).floor().unique(dim=0, return_inverse=True)
+    places = torch.arange(len(x), device=x.device)
+    first = torch.full_like(places, len(x)).scatter_reduce_(0, cells, places, "amin")
+    return (first[cells] != places).byte().argsort(stable=True)
 
 
 def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -80,10 +107,11 @@ def _pivots(kernel: nn.Module, pool: Tensor, mass: Tensor, count: int, seed: int
     return cholesky.pivots if cholesky.rank else slice(1)
 
 
-def _independent(kernel: nn.Module, centers: Tensor) -> Tensor:
+def _independent(kernel: nn.Module, centers: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the centres that the others do not span, and the Cholesky factor of their kernel matrix."""
     matrix = build_operator(kernel, centers, centers, torch.float64).block()
     spread = tapered(matrix.diagonal().sqrt().clamp_min(torch.finfo(matrix.dtype).tiny))
-    pivots, _ = greedy_cholesky(matrix.div_(spread).div_(spread[:, None]), _SMALLEST_PIVOT, len(centers))
+    pivots, lower = greedy_cholesky(matrix.div_(spread).div_(spread[:, None]), _SMALLEST_PIVOT, len(centers))
     if len(pivots) == 0:
         raise ValueError("the kernel is zero at every centre: check x and centers")
-    return centers[pivots]
+    return centers[pivots], lower.mul_(spread[pivots, None])

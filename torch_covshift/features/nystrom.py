@@ -12,6 +12,9 @@ from ..state import saved_as
 from .base import Basis, FeatureMap
 from .centers import check_rule, choose_centers
 
+_NUGGET = 1e-12  # of the diagonal: a tenth of the smallest pivot that a centre is chosen with
+_PAIR_BYTES = 80  # for each pair of centres: ten float64 matrices, between choosing them and solving in their basis
+
 
 @saved_as("NystromFeatures")
 class Nystrom(FeatureMap):
@@ -46,7 +49,7 @@ class Nystrom(FeatureMap):
         centers = drawn.centers.double()
         matrix = Pairs(centers, centers).evaluate(kernel)
         # Training can make the centres nearly dependent, and then only this nugget keeps the factor defined.
-        return _whitened(kernel, drawn.centers, matrix + torch.diag(1e-12 * matrix.diagonal()))
+        return _whitened(kernel, drawn.centers, torch.linalg.cholesky(matrix + torch.diag(_NUGGET * matrix.diagonal())))
 
 
 def draw_nystrom(
@@ -54,15 +57,20 @@ def draw_nystrom(
 ) -> Basis:
     size = min(count, rows.count + (0 if target is None else len(target))) if isinstance(rule, str) else len(rule)
     with rows.team.together():
-        require_memory(80 * size**2, rows.device, f"Nyström with {size:,} centres", "use fewer, or ConjugateGradient")
-    return nystrom_basis(kernel, choose_centers(kernel, rows, target, rule, count, seed))
+        require_memory(
+            _PAIR_BYTES * size**2, rows.device, f"Nyström with {size:,} centres", "use fewer, or ConjugateGradient"
+        )
+    return _whitened(kernel, *choose_centers(kernel, rows, target, rule, count, seed))
 
 
 def nystrom_basis(kernel: nn.Module, centers: Tensor) -> Basis:
     """The features on ``centers`` (m, d), none of which the earlier ones span."""
-    return _whitened(kernel, centers, build_operator(kernel, centers, centers, torch.float64).block())
+    return _whitened(
+        kernel, centers, torch.linalg.cholesky(build_operator(kernel, centers, centers, torch.float64).block())
+    )
 
 
-def _whitened(kernel: nn.Module, centers: Tensor, matrix: Tensor) -> Basis:
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    return Basis(kernel, centers, torch.linalg.solve_triangular(torch.linalg.cholesky(matrix), identity, upper=False).T)
+def _whitened(kernel: nn.Module, centers: Tensor, lower: Tensor) -> Basis:
+    """The features k(x, Z) L^-T, from the Cholesky factor L of k(Z, Z)."""
+    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+    return Basis(kernel, centers, torch.linalg.solve_triangular(lower, identity, upper=False).T)

@@ -12,15 +12,19 @@ from ..runtime.threads import in_parallel, split, thread_count
 
 READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
 GRAM_PART = 2**14  # terms that `gram` sums in the working precision
-_SMALL_FLOPS = 2e7
-_GRAM_BLOCKS = 4
+_SMALL_FLOPS = 2e7  # fewer take less time than limiting the BLAS and waking threads
+_GRAM_BLOCKS = 4  # threads that may always have a Gram matrix of their own; more only where `a` is larger than those
+_SHORT_SUM = 256  # terms: a float32 sum of so few is off by about one rounding
+_MOST_PARTIAL_SUMS = 2**24  # held at once
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """(n, r) @ (r, k)."""
     (n, inner), k = a.shape, b.shape[1]
     flops = max(2 * n * inner * k, READ_COST * max(a.numel(), b.numel()))
-    if a.device.type != "cpu" or flops < _SMALL_FLOPS:
+    if a.device.type != "cpu":
+        return in_short_sums(a, b)
+    if flops < _SMALL_FLOPS:
         return a @ b
     left, right, threads = a.numpy(), b.numpy(), thread_count(flops)
     with serial_blas():
@@ -33,6 +37,26 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         else:
             in_parallel(lambda part: np.matmul(left, right[:, part], out=out[:, part]), split(k, threads))
         return product
+
+
+def in_short_sums(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b by torch, with the long float32 sums of a GPU cut into short ones that are then added in a tree.
+
+    The BLAS of a CPU sums in blocks by itself. A GPU's may add thousands of terms in turn, and lose a digit or two.
+    A product that is wide both ways is left as it is: cutting it would cost more than the arithmetic.
+    """
+    (n, inner), k = a.shape, b.shape[1]
+    wide = min(n, k) > _SHORT_SUM // 4 and inner < max(n, k)
+    if a.device.type == "cpu" or a.dtype != torch.float32 or inner < 2 * _SHORT_SUM or n * k == 0 or wide:
+        return a @ b
+    whole = inner - inner % _SHORT_SUM
+    left = a[:, :whole].unflatten(1, (-1, _SHORT_SUM)).transpose(0, 1)
+    right = b[:whole].unflatten(0, (-1, _SHORT_SUM))
+    total = a[:, whole:] @ b[whole:]
+    step = max(1, min(_MOST_PARTIAL_SUMS, max(a.numel(), b.numel())) // (n * k))
+    for pair in zip(left.split(step), right.split(step)):
+        total += torch.bmm(*pair).sum(0)
+    return total
 
 
 def lower_matmul(lower: Tensor, b: Tensor) -> Tensor:
@@ -48,7 +72,7 @@ def gram(a: Tensor) -> Tensor:
     if a.device.type != "cpu" or rank * rank * length < _SMALL_FLOPS:
         total = a.new_zeros(rank, rank, dtype=torch.float64)
         for part in a.split(GRAM_PART, 1):
-            total += part @ part.T
+            total += in_short_sums(part, part.T)
         return total
     array = a.numpy()
     threads = min(thread_count(rank * rank * length), max(_GRAM_BLOCKS, length // rank))

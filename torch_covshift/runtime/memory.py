@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+_LITTLE = 2**24  # bytes: asking the system would take longer than a job this small
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 
@@ -43,8 +44,7 @@ def free_bytes(device: torch.device) -> int:
 
 def require_memory(needed: float, device: torch.device, job: str, alternative: str) -> None:
     """Refuse a job that needs more bytes than are free."""
-    free = free_bytes(device)
-    if needed > free:
+    if needed > _LITTLE and needed > (free := free_bytes(device)):
         sizes = f"{needed / 2**30:,.1f} GiB of memory and {device} has {free / 2**30:,.1f} GiB free"
         raise ValueError(f"{job} needs {sizes}: {alternative}")
 

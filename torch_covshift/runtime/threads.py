@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from .process import has_torch_threads, on_torch_threads
-from .process import serial_blas as serial_blas
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

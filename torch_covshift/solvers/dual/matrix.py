@@ -56,9 +56,10 @@ class WeightedKernel:
         """The mean diagonal entry of S K S."""
         return float((self.weights * self.diagonal).mean())
 
-    def operator(self, dtype: torch.dtype, rows: Tensor | None = None) -> KernelOperator:
-        """K, or kernel(rows, x), without the weights."""
-        return build_operator(self.kernel, self.x if rows is None else rows, self.x, dtype, self.backend)
+    def operator(self, dtype: torch.dtype, rows: Tensor | None = None, shared: bool = False) -> KernelOperator:
+        """K, or kernel(rows, x), without the weights. A ``shared`` one is built by all processes at once."""
+        team = self.team if shared else ALONE
+        return build_operator(self.kernel, self.x if rows is None else rows, self.x, dtype, self.backend, team)
 
     def columns(self, rows: Tensor) -> Tensor:
         """(q, n): kernel(rows, x) S for float64 rows, with a gradient if they require one."""

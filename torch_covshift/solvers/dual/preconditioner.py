@@ -11,11 +11,12 @@ from ...kernels import Matern
 from ...kernels.base import is_plain
 from ...kernels.pairs import Pairs
 from ...kernels.tree import Mapper, leaves, takes_batches
+from ...linalg.neighbours import earlier_neighbours
 from ...linalg.pivoted_cholesky import PivotedCholesky
 from ...linalg.preconditioner import LowRankInverse
-from ...linalg.sparse_inverse import LowRankPlusSparseInverse, earlier_neighbours
+from ...linalg.sparse_inverse import LowRankPlusSparseInverse
 from ...operators import KernelOperator
-from ...runtime.memory import free_bytes
+from ...runtime.memory import free_bytes, unless_out_of_memory
 from ...runtime.progress import progress_bar
 from ..costs import IterationCosts, expected_iterations
 from ..precision import preconditioner_dtype
@@ -119,9 +120,13 @@ class LowRankPreconditioner(Preconditioner):
             nu, points = self._rough
             # A little extra on the diagonal damps the few rows that their neighbours seem to predict too well.
             damping = matrix.dampings[0] + missed * nu / 3
-            with suppress(torch.linalg.LinAlgError):  # beside a far larger term, the remainder is lost to rounding
+            width = max(matrix.x.shape[1], points.shape[1])
+            # Beside a far larger term, the remainder is lost to rounding.
+            with suppress(torch.linalg.LinAlgError), unless_out_of_memory():
                 groups = earlier_neighbours(points, self._seed)
-                return LowRankPlusSparseInverse(cholesky.factor, matrix.blocks, groups, damping, matrix.centring.unit)
+                return LowRankPlusSparseInverse(
+                    cholesky.factor, matrix.blocks, groups, damping, matrix.centring.unit, width
+                )
         dampings = [damping + missed for damping in matrix.dampings]
         return LowRankInverse(cholesky.factor, dampings, matrix.centring.unit, matrix.team)
 
