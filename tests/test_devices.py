@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import torch_covshift as cs
+from tests import reference
 from tests.reference import problem, relative_error
-from tests.simulated_cuda import CUDA, simulated_cuda
+from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
+from torch_covshift.linalg import sparse_inverse
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, costs
 from torch_covshift.state import Model
 
@@ -237,6 +239,24 @@ def test_tiles_and_preconditioner_follow_the_free_memory():
 
     (tight, small), (roomy, large) = fit(2**22), fit(2**33)
     assert small <= 2**22 / 2 < large and relative_error(tight, roomy) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:KeOps cannot run")
+def test_a_wide_rough_fit_keeps_within_a_consumer_card_s_memory_or_does_without_its_speed_ups(monkeypatch):
+    x, y, weights, target = problem(n=700, d=768, dtype=torch.float32)
+    exact = reference.ridge(reference.matern(0.5, 30), x, y, target, 1e-3, weights)
+    monkeypatch.setitem(costs.SPARSE_ROW_COST, "cuda", -1e12)
+
+    def fit(free_bytes):
+        with simulated_cuda(free_bytes, CONSUMER) as card:
+            model = cs.KernelRidge(Matern(0.5, 30.0), 1e-3, ConjugateGradient(max_rank=20))
+            assert relative_error(model.fit(x, y, weights, device=CUDA).predict(target), exact) < 1e-3
+        return model.solution.iterations, card.peak
+
+    with_sparse_term, peak = fit(2**27)
+    assert peak < 2**27 * 0.75
+    monkeypatch.setattr(sparse_inverse, "step_size", lambda *_: 10**6)  # as if another program took the memory
+    assert fit(2**27)[0] > with_sparse_term
 
 
 def test_the_simulated_card_is_strict():

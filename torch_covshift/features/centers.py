@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, one_of
+from ..inputs import Data, fingerprints, first_rows, one_of
 from ..kernels import Linear, Polynomial, RationalQuadratic
 from ..kernels.base import is_plain
 from ..kernels.pairs import Pairs, diagonal
@@ -81,10 +81,9 @@ def _copies_last(kernel: nn.Module, x: Tensor) -> Tensor:
     x = Mapper(Pairs(x, x)).through(shared_transforms(leaves(kernel))).x
     # Cells, not equality, and edges off round numbers, so that a tiny move of one copy leaves the centres as they are.
     cell = (x.double().std(0, correction=0).clamp_min(1e-300).log2().floor() - 10).exp2()
-    _, cells = (x / cell + math.pi).floor().unique(dim=0, return_inverse=True)
-    places = torch.arange(len(x), device=x.device)
-    first = torch.full_like(places, len(x)).scatter_reduce_(0, cells, places, "amin")
-    return (first[cells] != places).byte().argsort(stable=True)
+    distinct, cells = fingerprints((x / cell + math.pi).floor()).unique(return_inverse=True)
+    repeated = first_rows(cells, len(distinct))[cells] != torch.arange(len(x), device=x.device)
+    return repeated.byte().argsort(stable=True)
 
 
 def _pool(rows: Rows, target: Tensor | None, size: int, seed: int) -> tuple[Tensor, Tensor]:

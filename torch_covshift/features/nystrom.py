@@ -56,18 +56,16 @@ def draw_nystrom(
     kernel: nn.Module, rows: Rows, target: Tensor | None, rule: str | Data, count: int, seed: int
 ) -> Basis:
     size = min(count, rows.count + (0 if target is None else len(target))) if isinstance(rule, str) else len(rule)
+    job = f"Nyström with {size:,} centres"
     with rows.team.together():
-        require_memory(
-            _PAIR_BYTES * size**2, rows.device, f"Nyström with {size:,} centres", "use fewer, or ConjugateGradient"
-        )
+        require_memory(_PAIR_BYTES * size**2, rows.device, job, "use fewer, or ConjugateGradient")
     return _whitened(kernel, *choose_centers(kernel, rows, target, rule, count, seed))
 
 
 def nystrom_basis(kernel: nn.Module, centers: Tensor) -> Basis:
     """The features on ``centers`` (m, d), none of which the earlier ones span."""
-    return _whitened(
-        kernel, centers, torch.linalg.cholesky(build_operator(kernel, centers, centers, torch.float64).block())
-    )
+    matrix = build_operator(kernel, centers, centers, torch.float64).block()
+    return _whitened(kernel, centers, torch.linalg.cholesky(matrix))
 
 
 def _whitened(kernel: nn.Module, centers: Tensor, lower: Tensor) -> Basis:

@@ -60,7 +60,7 @@ class Step(NamedTuple):
 @torch.no_grad()
 def multiplied_out(found: list[Term], above: tuple[Transform, ...] = ()) -> list[WeightedProduct] | None:
     """The sum of the terms as a sum of products, or None if a leaf is of another kind or the sum is too long."""
-    total = []
+    total: list[WeightedProduct] = []
     for term in found:
         transforms = above + term.transforms
         if is_plain(term.leaf, Product):

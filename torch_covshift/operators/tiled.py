@@ -1,6 +1,7 @@
 """Products by dense tiles: any kernel on any device, and the base that faster backends override."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from .gradients import differentiable_product
 _CPU_TILE_SIDE = 512  # stays in the cache
 _DEVICE_TILE_SIDE = 8192  # hides the time of launching kernels
 _SHARED_TILE_SIDE = 4096  # processes must cut alike, whatever memory each has
+_LEAST_SIDE = 128  # and its multiples suit the blocks of a GPU's matrix products
 _BYTES_PER_ENTRY = 256  # a tile's temporaries and gradients, with room to spare
 _OUTPUT_COST = 3  # for each entry: a multiplication and an addition, at the lower rate of a thin matrix product
 
@@ -85,7 +87,8 @@ class TiledOperator(EntryOperator):
 
     @cached_property
     def _device_side(self) -> int:
-        return max(256, min(_DEVICE_TILE_SIDE, int((free_bytes(self.device) / _BYTES_PER_ENTRY) ** 0.5) // 256 * 256))
+        side = math.isqrt(max(0, free_bytes(self.device)) // _BYTES_PER_ENTRY)
+        return max(_LEAST_SIDE, min(_DEVICE_TILE_SIDE, side - side % _LEAST_SIDE))
 
 
 def _as_index(at: Tensor | range) -> Index:
