@@ -107,9 +107,10 @@ def test_rows_that_are_equal_by_chance_each_count(width, levels):
     assert share_of_error_left(found, (chances[::-1] / chances)[source[:, 0]]) < 0.2
 
 
-def test_a_gap_in_a_grid_is_not_blurred_away():
+@pytest.mark.parametrize(("old", "new"), [([1, 2, 3, 4, 5, 8, 9, 10, 11, 12], [6, 7]), ([0.3, 1.1, 4.7], [2.9])])
+def test_a_gap_in_a_grid_or_a_new_site_is_not_blurred_away(old, new):
     random = np.random.default_rng(0)
-    source, target = random.choice([1, 2, 3, 4, 5, 8, 9, 10, 11, 12], 300), random.choice([6, 7], 300)
+    source, target = random.choice(old, 300), random.choice(new, 300)
     found = diagnose(source=np.c_[source, random.random(300)], target=np.c_[target, random.random(300)])
     assert (found.overlap, found.without_overlap) == (0, ("column 0",))
 

@@ -106,7 +106,7 @@ def without_fine_differences(samples: Samples) -> Samples:
     for column, ties in tied_columns(samples, 1):
         source_levels, target_levels = ties.levels(0).double(), ties.levels(1).double()
         folds = len(source_levels) / len(target_levels)
-        if not _FOLD_COUNTS[0] <= folds <= _FOLD_COUNTS[1] or _on_a_grid(source_levels):
+        if len(target_levels) < 2 or not _FOLD_COUNTS[0] <= folds <= _FOLD_COUNTS[1] or _on_a_grid(source_levels):
             continue
         distances = (target_levels[:, None] - source_levels).abs()
         reach = distances.topk(_FOLD_VALUES, 1, largest=False).values[:, -1].median()
