@@ -57,3 +57,14 @@ def problem(n=300, d=3, outputs=None, device="cpu", dtype=torch.float64, seed=0,
     y = np.sin(x @ random.normal(size=(d, outputs or 1)) / np.sqrt(d)) + 0.1 * random.normal(size=(n, outputs or 1))
     parts = x, y if outputs else y[:, 0], np.exp(0.8 * x[:, 0] - 0.32), query
     return tuple(torch.tensor(part, dtype=dtype, device=device) for part in parts)
+
+
+def variance(kernel, x, query, penalty, weights=None, intercept=True):
+    """The posterior variance at ``query`` of a Gaussian process with noise n penalty / w, by ordinary kriging."""
+    w = np.ones(len(x)) if weights is None else array(weights)
+    damping, x, w = len(x) * penalty, array(x)[w > 0], w[w > 0]
+    system = np.block([[kernel(x, x) + np.diag(damping / w), np.ones((len(x), 1))], [np.ones((1, len(x))), 0]])
+    columns, size = np.vstack([kernel(x, query), np.ones((1, len(query)))]), len(x) + intercept
+    return np.diag(kernel(query, query)) - (columns[:size] * np.linalg.solve(system[:size, :size], columns[:size])).sum(
+        0
+    )

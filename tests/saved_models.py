@@ -14,8 +14,9 @@ import torch
 import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
 from torch_covshift.solvers import ConjugateGradient, Nystrom, RandomFeatures
+from torch_covshift.state import FORMAT_VERSION
 
-FILE = Path(__file__).with_name("saved_models.pt.xz")
+FILES = {1: "saved_models.pt.xz", 2: "saved_models_2.pt.xz"}  # by format version
 PENALTIES = [1e-3, 1e-1]
 
 
@@ -82,12 +83,14 @@ def outputs(model, x):
     return [model(x), *(model.interval(x, 0.5) if hasattr(model, "interval") else ())]
 
 
-def load():
-    return torch.load(io.BytesIO(lzma.decompress(FILE.read_bytes())), weights_only=True)
+def load(version):
+    return torch.load(
+        io.BytesIO(lzma.decompress(Path(__file__).with_name(FILES[version]).read_bytes())), weights_only=True
+    )
 
 
 if __name__ == "__main__":
     models, query, buffer = {name: fitted(name, *data()) for name in MODELS}, data(4)[0], io.BytesIO()
     saved = {name: (dict(model.state_dict()), query, outputs(model, query)) for name, model in models.items()}
     torch.save(saved, buffer)
-    FILE.write_bytes(lzma.compress(buffer.getvalue()))
+    Path(__file__).with_name(FILES[FORMAT_VERSION]).write_bytes(lzma.compress(buffer.getvalue()))

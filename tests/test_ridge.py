@@ -110,3 +110,15 @@ def test_many_queries_with_gradients_need_no_kernel_block():
 def test_misuse_is_named(call, message):
     with pytest.raises((TypeError, ValueError, cs.NotFittedError), match=message):
         call()
+
+
+@pytest.mark.parametrize("solver", [None, cs.solvers.ConjugateGradient(), cs.solvers.Nystrom(300)])
+def test_float64_labels_keep_their_digits_beside_float32_rows(solver):
+    x, y, weights, query = reference.problem(dtype=torch.float32)
+    labels = 412_345 + y.double() / 20
+    expected = reference.ridge(reference.rbf(), x, y / 20, query, 1e-3, weights)
+    model = cs.KernelRidge(RBF(), solver=solver).fit(x, labels, weights)
+    path = cs.ridge_path(RBF(), x, labels, [1e-3], weights, solver)
+    for found in (model(query), path(query)[0], cs.RidgeHead(RBF(), solver=solver)(x, labels, query, weights)):
+        assert reference.relative_error(found - 412_345, expected) < 1e-3
+    assert model.fit(x, y.double() / 3, weights)(query).dtype == torch.float32

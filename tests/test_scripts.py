@@ -28,8 +28,28 @@ def test_the_demo_reports_both_exact_fits_and_draws(tmp_path):
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize(
-    ("script", "part", "rows"), [("benchmark_exact.py", "large", 4), ("benchmark_approximate.py", "centers", 5)]
-)
-def test_benchmarks_print_their_tables(script, part, rows):
-    assert len(run(script, part, "--scale", "0.02").strip().splitlines()) == rows + 2
+def table(script, part, scale):
+    """The script's one table, as a dict for each row."""
+    names, _, *rows = (
+        line.strip("| ").split(" | ") for line in run(script, part, "--scale", scale).strip().splitlines()
+    )
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def test_the_large_fits_of_the_benchmark_converge():
+    rows = table("benchmark_exact.py", "large", "0.02")
+    assert [(row["rows"], row["kernel"]) for row in rows[:2]] == [("200", "RBF"), ("2,000", "RBF")]
+    assert all(float(row["residual"]) <= 1e-4 and 0 < float(row["peak GiB"]) < 2 for row in rows)
+    assert all(int(row["iterations"]) > 0 for row in rows[1:])
+
+
+def test_with_more_centres_than_rows_the_benchmark_finds_the_exact_error():
+    rows = table("benchmark_approximate.py", "centers", "0.02")
+    assert len(rows) == 5
+    for row in rows:
+        assert [float(row[rule]) for rule in ("uniform", "weighted", "pivoted")] == pytest.approx([1] * 3, abs=0.01)
+
+
+def test_the_benchmark_of_variances_agrees_with_its_references():
+    for part in ("error", "cost", "approximate"):
+        assert all(float(row["within 5%"]) == 1 for row in table("benchmark_variance.py", part, "0.02"))

@@ -154,13 +154,13 @@ def test_float32_gradients_are_accurate_at_the_default_tolerance(penalty, max_ra
     wide = [part.detach().double().requires_grad_() for part in (*inputs, head.kernel.log_lengthscale)]
     found = torch.autograd.grad(head(*inputs).square().sum(), [*inputs, head.kernel.log_lengthscale])
     expected = torch.autograd.grad(by_dense_autograd(*wide).square().sum(), wide)
-    assert max(map(relative_error, found, expected)) < 5e-3
+    assert max(map(relative_error, found, expected)) < 1e-3
 
 
 @pytest.mark.parametrize(
     "make",
-    [partial(Nystrom, 60), partial(Nystrom, 400, "pivoted"), partial(RandomFeatures, 200)],
-    ids=["few", "dependent", "waves"],
+    [partial(Nystrom, 60), partial(Nystrom, 400, "pivoted"), partial(Nystrom, 400), partial(RandomFeatures, 200)],
+    ids=["few", "dependent", "uniform", "waves"],
 )
 def test_iterative_feature_solvers_have_the_gradients_of_direct_ones(make, device):
     x, y, weights, query = problem(2500, dtype=torch.float32, device=device)
@@ -171,4 +171,13 @@ def test_iterative_feature_solvers_have_the_gradients_of_direct_ones(make, devic
         )
         for method in ("cg", "direct")
     )
-    assert max(map(relative_error, found, expected)) < 5e-3
+    assert max(map(relative_error, found, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("penalty", [1e-3, 1e-5, 1e-6])
+def test_the_default_above_the_dense_limit_has_the_dense_gradients(penalty):
+    x, y, weights, query = problem(1600, 4, queries=200, dtype=torch.float32)
+    kernel, inputs = RBF(2.0), [part.requires_grad_() for part in (x, y, query, weights, x.new_tensor(penalty))]
+    losses = ((cs.RidgeHead(kernel, solver=solver)(*inputs) - 1).square().sum() for solver in (None, Cholesky()))
+    found, expected = (torch.autograd.grad(loss, [*inputs, kernel.log_lengthscale]) for loss in losses)
+    assert 0 < max(map(relative_error, found, expected)) < 1e-3

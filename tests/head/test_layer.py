@@ -199,3 +199,34 @@ def test_the_graph_is_linear_in_the_rows_and_lets_go_of_the_solver():
     before = systems()
     loss.backward()
     assert systems() == before - 1
+
+
+@pytest.mark.parametrize("solver", EXACT, ids=repr)
+@pytest.mark.parametrize("layer", [nn.Dropout(0.3), nn.BatchNorm1d(4)], ids=["dropout", "batch norm"])
+def test_a_network_in_training_mode_runs_once_on_all_rows(layer, solver):
+    x, y, weights, query = problem(120)
+    network, outputs = nn.Sequential(nn.Linear(3, 4), copy.deepcopy(layer)), []
+    network.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    head = cs.RidgeHead(2 * cs.kernels.Warped(cs.kernels.RBF(), network), 2e-3, solver)
+    found = head(x.view(2, 60, 3), y.view(2, 60), query, weights.view(2, 60))
+    found.sum().backward()
+    (mapped,) = outputs
+    assert len(mapped) == 170 and network[0].weight.grad.abs().min() > 0
+    expected = reference.ridge(reference.rbf(), mapped[60:120], y[60:], mapped[120:], 1e-3, weights[60:])
+    assert relative_error(found[1], expected) < 1e-3
+
+
+def test_given_centres_pass_through_the_network_too():
+    x, y, _, query = problem(60)
+    kernel, solver = cs.kernels.Warped(cs.kernels.RBF(), nn.Linear(3, 2)), Nystrom(centers=x[:7].numpy() + 0.1)
+    expected = cs.KernelRidge(kernel, solver=solver).fit(x, y)(query)
+    assert relative_error(cs.RidgeHead(kernel, solver=solver)(x, y, query), expected) < 1e-8
+
+
+def test_masked_tasks_and_shuffled_indexes_are_refused():
+    x, y, _, query = (part.numpy() for part in problem(40))
+    head = cs.RidgeHead(cs.kernels.RBF())
+    with pytest.raises(ValueError, match=r"y has NaN|masked"):
+        head(x.reshape(2, 20, 3), np.ma.masked_greater(y.reshape(2, 20), 0.5), query)
+    with pytest.raises(ValueError, match="index"):
+        head(pd.DataFrame(x).sort_values(0), pd.Series(y), query)

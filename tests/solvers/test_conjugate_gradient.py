@@ -1,3 +1,4 @@
+import dataclasses
 import warnings
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 
 import torch_covshift as cs
 from tests import reference
+from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import RBF, Linear, Matern, Warped
 from torch_covshift.solvers import ConjugateGradient, costs, iteration
 from torch_covshift.solvers.dual.preconditioner import LowRankPreconditioner
@@ -108,3 +110,45 @@ def test_the_sparse_term_saves_iterations_and_changes_no_answer(width, intercept
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ConjugateGradient(**options)
+
+
+@pytest.mark.parametrize("solver", [None, cs.solvers.Nystrom(400, method="cg")], ids=repr)
+@pytest.mark.parametrize("told", [True, False], ids=["x_target", "no x_target"])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_strong_trend_does_not_hide_errors_on_a_narrow_target(seed, told, solver):
+    x, y, weights, query = reference.problem(2500, 4, dtype=torch.float32, seed=seed)
+    y, query[:, 0] = y + 100 * x[:, 0], 1 + query[:, 0] / 200
+    found = cs.KernelRidge(RBF(3.0), 1e-6, solver).fit(x, y, weights, x_target=query if told else None).predict(query)
+    if solver is None:
+        expected = reference.ridge(reference.rbf(3.0), x, y, query, 1e-6, weights)
+    else:
+        direct = cs.KernelRidge(RBF(3.0), 1e-6, dataclasses.replace(solver, method="direct"))
+        expected = direct.fit(x.double(), y, weights).predict(query.double().numpy())
+    assert np.sqrt(np.mean((reference.array(found) - expected) ** 2)) < 1e-3 * expected.std()
+
+
+@pytest.mark.parametrize("width", [1, 3, 12])
+@pytest.mark.parametrize("kernel", [RBF(), Matern(0.5), Matern(2.5) + Linear()], ids=["rbf", "matern", "sum"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_or_two_rows_fit(count, kernel, width, monkeypatch):
+    monkeypatch.setitem(costs.SPARSE_ROW_COST, "cpu", -1e9)
+    x, y, weights, query = reference.problem(count, width)
+    for intercept in (True, False):
+        found, expected = (
+            cs.KernelRidge(kernel, solver=solver, intercept=intercept).fit(x, y, weights)(query)
+            for solver in (ConjugateGradient(), cs.solvers.Cholesky())
+        )
+        assert reference.relative_error(found, expected) < 1e-3
+
+
+@pytest.mark.xfail(reason="tiles on a card add too many terms in float32")
+def test_a_consumer_card_makes_no_full_pass_in_float64():
+    """Rounding falls as 1 / (penalty sqrt(n)), so this fit has as much as one of a million rows at penalty 1e-6."""
+    x, y, weights, _ = reference.problem(10_000, 8, dtype=torch.float32)
+    with simulated_cuda(card=CONSUMER) as card:
+        model = cs.KernelRidge(RBF(8**0.5), 1e-5).fit(x, y, weights, device=CUDA)
+        coefficients, bias = model.coefficients.cpu(), model.bias.cpu()
+    assert card.entries[torch.float64] < 0.1 * len(x) ** 2
+    errors = y - bias - cs.kernel_operator(RBF(8**0.5), x.double()) @ coefficients
+    residual = weights.sqrt() * (errors - len(x) * 1e-5 * coefficients / weights)
+    assert residual.norm() <= 1e-4 * (weights.sqrt() * (y - weights @ y / weights.sum())).norm()

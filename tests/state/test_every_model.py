@@ -81,7 +81,7 @@ def test_an_unfitted_model_says_so(name):
 
 
 def test_files_from_earlier_code_still_load(name):
-    state, query, expected = saved_models.load()[name]
+    state, query, expected = saved_models.load(1)[name]
     model = MODELS[name][0]()
     model.load_state_dict(state)
     torch.testing.assert_close(outputs(model, query), expected, rtol=1e-7, atol=1e-9)

@@ -97,6 +97,7 @@ class RidgeHead(nn.Module):
 
     def _predict(self, solver: Solver, kernel: nn.Module, task: Task) -> Tensor:
         problem = task.problem(kernel, self.intercept)
+        task = task._replace(x=task.x.double())  # its gradient is a small sum of large parts
         if (basis := solver.follow(kernel, problem, task.x, task.query)) is None:
             return predict_by_rows(solver, kernel, task, problem)
         return predict_by_features(solver, basis, task, problem)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from ..operators import build_operator
 from ..solvers import Problem, Solver
 from ..solvers.dual.base import PreparedRows
+from ..solvers.precision import gradient_dtype
 from .implicit import attach
 from .task import Task
 
 
 def predict_by_rows(solver: Solver, kernel: nn.Module, task: Task, problem: Problem) -> Tensor:
     """(q, k)."""
-    x, y, query, weights, _ = task
+    x = task.x
     with torch.no_grad():
         prepared = solver.prepare(problem)
         if not isinstance(prepared, PreparedRows):
@@ -23,7 +24,8 @@ def predict_by_rows(solver: Solver, kernel: nn.Module, task: Task, problem: Prob
         fit = prepared.solve_with_errors()
         coefficients, errors = fit.solution.coefficients[:, 0], prepared.settled_errors(fit)
     solution, backend = torch.cat([coefficients, fit.solution.intercepts]), prepared.matrix.backend
-    dtype = torch.float64
+    needed = gradient_dtype(prepared.matrix.weights * prepared.matrix.diagonal, problem.dampings[0])
+    dtype = torch.promote_types(torch.promote_types(problem.rows.dtype, task.query.dtype), needed)
     if torch.is_grad_enabled():
 
         def adjoint(cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,5 +35,5 @@ def predict_by_rows(solver: Solver, kernel: nn.Module, task: Task, problem: Prob
             return expansion[:-1], of_weights, of_damping.view(1, 1)
 
         values = build_operator(kernel, x, x, dtype, backend).apply(coefficients)
-        solution = attach(solution, (y - values, weights, task.damping), adjoint)
-    return build_operator(kernel, query, x, dtype, backend).apply(solution[:-1]) + solution[-1]
+        solution = attach(solution, (task.y - values, task.weights, task.damping), adjoint)
+    return build_operator(kernel, task.query, x, dtype, backend).apply(solution[:-1]) + solution[-1]

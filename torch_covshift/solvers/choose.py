@@ -51,8 +51,8 @@ class Exact(Solver):
             return Cholesky()
         device, needed = job.example.device, 2 * Cholesky.bytes_needed(job)
         if needed > _ALWAYS_FREE_BYTES and needed > min(job.team.collect(free_bytes(device))):
-            return ConjugateGradient().delegate(job)
-        return Cholesky() if job.count <= costs.most_dense_rows(device, job.outputs) else _WhileCheaper().delegate(job)
+            return ConjugateGradient()
+        return Cholesky() if job.count <= costs.most_dense_rows(device, job.outputs) else _WhileCheaper()
 
 
 def _structured(job: Job) -> Solver | None:

@@ -52,9 +52,16 @@ def iterations_per_factor(count: int) -> int:
     return max(100, count // 20)
 
 
-def float64_check_is_cheap(count: int, device: torch.device) -> bool:
-    """Whether to compute a residual in float64 outright."""
-    return count**2 * slowdown(torch.float64, device) < _MOST_CHECKED_ROWS**2 * _FULL_RATE
+def tolerated_rounding(count: int, device: torch.device) -> float:
+    """The share of the tolerance that rounding may take in a residual, before that is computed in float64 instead.
+
+    Rounding and the rest add in squares, so 0.6 leaves 0.8. So much can cost a second round, which pays only where
+    float64 is slow.
+    """
+    float64 = slowdown(torch.float64, device)
+    if count**2 * float64 < _MOST_CHECKED_ROWS**2 * _FULL_RATE:
+        return 0.0
+    return 0.6 if float64 > _FULL_RATE else 0.2
 
 
 def expected_iterations(left_out: float, damping: float, tol: float) -> float:

@@ -16,15 +16,15 @@ from ..operators import BACKENDS
 from ..runtime.progress import progress_bar
 from ..runtime.randomness import check_seed
 from ..runtime.team import Team
-from .base import Callback, Job, Solver
+from .base import Callback, Solver
 from .probes import Probes
-from .problem import Solution
+from .problem import Problem, Solution
 
 DEFAULT_TOLERANCE = 1e-4
 PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself stays under 1e-3
 
-_GRADIENT_TOLERANCE = 1e-2  # of tol: gradients depend on the coefficients, which settle later than predictions do
-_LEAST_GRADIENT_TOLERANCE = 1e-8
+_COEFFICIENT_ERROR = 0.3  # of tol: a gradient that is a single number can be 30 times as far off as they are
+_LEAST_COEFFICIENT_ERROR = 1e-7  # float64 cannot always do better
 _MARGIN = 0.85  # the running residual drifts from the true one, so aim a little lower
 MOST_ITERATIONS = 5000
 _LEAST_GAIN = 3  # a round that shrinks a residual by a smaller factor is held up by rounding or by its preconditioner
@@ -117,16 +117,11 @@ class IterativeSolver(Solver):
         one_of(self.backend, "backend", BACKENDS)
         check_seed(self.seed)
 
-    def delegate(self, job: Job) -> Solver:
-        if not job.gradients:
-            return self
-        return replace(self, tol=min(self.tol, max(self.tol * _GRADIENT_TOLERANCE, _LEAST_GRADIENT_TOLERANCE)))
-
     def iterate(
         self,
         system: System,
         rhs: Tensor,
-        penalties: int,
+        problem: Problem,
         probes: Probes,
         start: Tensor | None = None,
         callback: Callback | None = None,
@@ -135,15 +130,15 @@ class IterativeSolver(Solver):
         """Solve for ``rhs`` (., k) at each penalty, from ``start`` (., k). ``max_iter`` overrides the ``budget``."""
         limit = self.max_iter or budget
         with progress_bar("conjugate gradients", total=100, unit="%") as bar:
-            run = _Run(system, rhs, penalties, probes, self.tol, callback, bar)
+            run = _Run(system, rhs, problem, probes, self.tol, callback, bar)
             if start is not None:
-                run.accept(start.repeat(1, penalties))
+                run.accept(start.repeat(1, len(problem.penalties)))
             while not run.converged and len(run.history) < limit and run.advance(limit - len(run.history)):
                 pass
         if not (run.converged or run.stopped):
-            message = (
-                f"the residual is {run.residual_share:.1e} after {len(run.history)} iterations, for tol={self.tol:g}"
-            )
+            message = f"the residual is {run.residual_share:.1e} after {len(run.history)} iterations"
+            unsettled = ", but the predictions or gradients still move" if run.residual_share <= self.tol else ""
+            message += f", for tol={self.tol:g}{unsettled}"
             if self.max_iter is None:
                 raise ConvergenceError(f"{message}: raise the penalty, or use solvers.Cholesky or solvers.Nystrom")
             warnings.warn(f"{message}: the fit has not converged", ConvergenceWarning, stacklevel=2)
@@ -162,7 +157,7 @@ class _Run:
         self,
         system: System,
         rhs: Tensor,
-        penalties: int,
+        problem: Problem,
         probes: Probes,
         tol: float,
         callback: Callback | None,
@@ -174,9 +169,10 @@ class _Run:
         self.system = system
         self.probes = probes
         self.tol = tol
+        self.for_gradients = problem.gradients
         self.callback = callback
         self.bar = bar
-        self.rhs = rhs.repeat(1, penalties)
+        self.rhs = rhs.repeat(1, len(problem.penalties))
         self.columns = torch.arange(self.rhs.shape[1], device=rhs.device)
         self.which = self.columns // rhs.shape[1]
         self.history: list[float] = []
@@ -260,7 +256,12 @@ class _Run:
         predictions, errors = system.at_probes(torch.cat([state.solution, state.preconditioned], 1)).chunk(2, 1)
         error = self.probes.relative_error(predictions, errors, state.columns).nan_to_num(0).clamp_max(1)
         allowed_error = PREDICTION_ERROR * max(1, self.tol / DEFAULT_TOLERANCE)
-        return (shares / self.tol).maximum(error / allowed_error) / margin, shares
+        excess = (shares / self.tol).maximum(error / allowed_error)
+        if self.for_gradients:  # they are linear in the coefficients, which settle later than the predictions do
+            step, size = (system.dot(part, part) for part in (state.preconditioned, state.solution))
+            change = (step / size).sqrt().nan_to_num(0).clamp_max(1)
+            excess = excess.maximum(change / max(_COEFFICIENT_ERROR * self.tol, _LEAST_COEFFICIENT_ERROR))
+        return excess / margin, shares
 
     def _report(self, measures: list[float]) -> bool:
         excess, share = measures

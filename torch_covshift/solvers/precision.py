@@ -15,6 +15,7 @@ _SAFE_LEVELS = (1e-20, 1e20)  # of w k(x, x): squares and sums then stay within 
 _ROUNDINGS_IN_DAMPING = 30  # each round of refinement then gains a factor of about this
 _FEATURE_NOISE = 1.5e-4  # above this, rounds of refinement cost more than working in float64
 _PRECONDITIONER_NOISE = 0.3  # of the damping: more would raise the condition number by over a third
+_GRADIENT_ROUNDING = 1e-5  # a gradient that is a single number can be 30 times as far off, and must be within 1e-3
 _LEAST_VARIANCE = 1e-4  # of k(z, z): it is what is left of terms of that size, each with an entry's error
 
 
@@ -45,6 +46,14 @@ def feature_dtypes(
     """
     noise = rounding * total_weight / damping
     return single_if(noise.sum() / count < _FEATURE_NOISE**2), single_if(noise.max() < _PRECONDITIONER_NOISE)
+
+
+def gradient_dtype(diagonal: Tensor, damping: float) -> torch.dtype:
+    """For the products that `RidgeHead` differentiates, given the ``diagonal`` (n,) of S K S.
+
+    Their rounding acts as a change in the matrix, which the adjoint solve divides by the damping.
+    """
+    return single_if(_ENTRY_ERROR * diagonal.norm() < _GRADIENT_ROUNDING * damping)
 
 
 def variance_dtype(variances: Tensor, priors: Tensor) -> torch.dtype:

@@ -68,13 +68,12 @@ class PreparedIterations(PreparedRows):
         super().__init__(solver, problem, backend=solver.backend)
         matrix = self.matrix
         self._budget = budget
-        self._probes = problem.probes
         dtype = product_dtype(len(matrix), matrix.level, min(matrix.dampings))
         if problem.gradients and matrix.x.dtype == torch.float64 and len(matrix) <= _MOST_FLOAT64_ROWS:
             dtype = torch.float64
         columns = self.labels.shape[1] * len(matrix.dampings)
         stores = solver.store_matrix and solver.backend == "auto" and matrix.team.size == 1
-        self.system = RowSystem(matrix, dtype, self._probes.points, columns, stores, self._preconditioner)
+        self.system = RowSystem(matrix, dtype, problem.probes.points, columns, stores, self._preconditioner)
 
     @property
     def worth_keeping(self) -> bool:
@@ -89,12 +88,9 @@ class PreparedIterations(PreparedRows):
                 raise ValueError(f"start has {len(start)} rows, but x has only {len(matrix)}")
             start = torch.nn.functional.pad(start, (0, 0, 0, len(matrix) - len(start)))[matrix.own]
             start = matrix.centring.project((start / root).where(root > 0, 0))
-        system.store(system.preconditioner.iterations)
-        try:
-            probes = self._probes.relabelled(labels)
-            outcome = self.solver.iterate(system, rhs, penalties, probes, start, callback, self._budget)
-        finally:
-            system.release()
+        with system.solving():
+            probes = self.problem.probes.relabelled(labels)
+            outcome = self.solver.iterate(system, rhs, self.problem, probes, start, callback, self._budget)
         coefficients = system.coefficients(outcome.solution).unflatten(1, (penalties, -1))
         values = (
             torch.zeros_like(coefficients) if outcome.values is None else outcome.values.reshape(coefficients.shape)

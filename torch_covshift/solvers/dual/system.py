@@ -1,6 +1,7 @@
 """The system over rows, for conjugate gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -17,7 +18,7 @@ _FEWEST_PRODUCTS = 6  # that a solve is likely to take
 _MOST_HELD_BYTES = 2**27  # of a stored matrix that is kept from one solve to the next
 _ROWS_PER_SAMPLED_ROW = 128  # so that the sample costs a few percent of a product
 _FEWEST_SAMPLED, _MOST_SAMPLED = 256, 2048  # rows: these give the rounding to about 5% and 2%
-_LARGEST_ROUNDING = 0.6  # of the tolerance: that leaves the rest of the residual 0.8 of it, as they add in squares
+_FLOAT32_CHECKS = 2  # in one solve: if the second fails too, refinement needs a residual with less rounding
 _STANDARD_ERRORS = 2  # added to what the sample says that rounding hides
 
 
@@ -48,20 +49,23 @@ class RowSystem(System):
         self._stores = stores
         self._root = matrix.root[matrix.own]
         self._dampings = matrix.root.new_tensor(matrix.dampings)
-        self._checks_in_float64 = costs.float64_check_is_cheap(len(matrix), matrix.x.device)
+        self._tolerated_rounding = costs.tolerated_rounding(len(matrix), matrix.x.device)
+        self._float32_checks = 0
+        self._checked_in_float32 = False
         self._use(dtype)
         self.preconditioner = precondition(self._operator)
         self.patience = self.preconditioner.patience
 
-    def store(self, products: float) -> None:
-        """Keep the matrix in memory, if that makes so many products faster."""
-        if self._stores and self._operator is self._matrix_free:
-            self._operator = for_repeated_use(self._operator, self._columns, round(products))
-
-    def release(self) -> None:
-        """Let go of a large stored matrix, as the system may be kept for long."""
-        if self._operator.shape.numel() * self._operator.dtype.itemsize > _MOST_HELD_BYTES:
-            self._operator = self._matrix_free
+    @contextmanager
+    def solving(self) -> Iterator[None]:
+        """Around each solve. A large stored matrix is let go afterwards, as the system may be kept for long."""
+        self._float32_checks = _FLOAT32_CHECKS if self._tolerated_rounding else 0
+        self._store(self.preconditioner.iterations)
+        try:
+            yield
+        finally:
+            if self._operator.shape.numel() * self._operator.dtype.itemsize > _MOST_HELD_BYTES:
+                self._operator = self._matrix_free
 
     def coefficients(self, u: Tensor) -> Tensor:
         """(n, c): S u, from every process's share of u."""
@@ -82,14 +86,16 @@ class RowSystem(System):
     def check(self, rhs: Tensor, solution: Tensor, which: Tensor, allowed: Tensor) -> Check:
         """A float64 pass costs 2 to 64 float32 ones, so where rounding is small it is made on sampled rows only."""
         coefficients = self.coefficients(solution)
-        if self._operator.dtype == torch.float32 and not self._checks_in_float64:
+        if self._operator.dtype == torch.float32 and self._float32_checks:
             exact, rounded = (self._product(operator, coefficients) for operator in self._on_sample)
             rounding = ((exact - rounded).square().mean(0) * self._matrix.weights.sum()).sqrt()
-            if (rounding <= _LARGEST_ROUNDING * allowed).all():
+            if (rounding <= self._tolerated_rounding * allowed).all():
+                self._float32_checks -= 1
+                self._checked_in_float32 = True
                 values = self._product(self._operator, coefficients)
                 residual = rhs - self._image(values, solution, which)
                 return Check(residual, self._hidden(residual, values[self._sample] - exact), values)
-            self._checks_in_float64 = True
+        self._float32_checks, self._checked_in_float32 = 0, False
         values = self._product(self._operator if self._operator.dtype == torch.float64 else self._precise, coefficients)
         return Check(rhs - self._image(values, solution, which), torch.zeros_like(allowed), values)
 
@@ -98,6 +104,9 @@ class RowSystem(System):
         return self._product(self._on_points, self.coefficients(solutions / size)) * size
 
     def raise_precision(self) -> bool:
+        if self._checked_in_float32:  # the first thing to try is a better residual
+            self._float32_checks, self._checked_in_float32 = 0, False
+            return True
         single = self._operator.dtype == torch.float32
         if single:
             self._use(torch.float64)
@@ -108,11 +117,16 @@ class RowSystem(System):
         self.patience = max(self.patience, self.preconditioner.patience)
         return raised
 
+    def _store(self, products: float) -> None:
+        """Keep the matrix in memory, if that makes so many products faster."""
+        if self._stores and self._operator is self._matrix_free:
+            self._operator = for_repeated_use(self._operator, self._columns, round(products))
+
     def _use(self, dtype: torch.dtype) -> None:
         self._matrix_free = self._matrix.operator(dtype)
         self._operator = self._matrix_free
         self._on_points = self._matrix.operator(dtype, self._points)
-        self.store(_FEWEST_PRODUCTS)
+        self._store(_FEWEST_PRODUCTS)
 
     @cached_property
     def _precise(self) -> KernelOperator:

@@ -40,14 +40,14 @@ class PreparedFeatureIterations(PreparedFeatures):
         return self.design.mean
 
     def fit(self, design: Design, start: Tensor | None, callback: Callback | None) -> Solution:
-        penalties, start = len(self.problem.penalties), self._weights_of(start)
-        outcome = self.solver.iterate(self._system, design.rhs, penalties, design.probes, start, callback)
+        start = self._weights_of(start)
+        outcome = self.solver.iterate(self._system, design.rhs, self.problem, design.probes, start, callback)
         return outcome.onto(design.solution(outcome.solution, self.mean, 0.0, "conjugate gradients over features"))
 
     def invert(self, rhs: Tensor) -> Tensor:
         probes = self.design.probes
         unlabelled = replace(probes, labels=torch.zeros_like(probes.labels[:, :1]))
-        return self.solver.iterate(self._system, rhs, 1, unlabelled).solution
+        return self.solver.iterate(self._system, rhs, self.problem, unlabelled).solution
 
     def evidence(self) -> FeatureEvidence:
         return evidence_of(self.design, self._system.large_sample)
