@@ -34,10 +34,10 @@ LAYER = {place: number for number, places in enumerate(LAYERS) for place in plac
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / PACKAGE).rglob("*.py")}
 
 
-def imports(module, deferred=True):
-    """The package's modules that this one imports: with ``deferred``, also inside functions and for types alone."""
+def imports(module):
+    """The package's modules that this one imports: also inside functions and for types alone."""
     tree = ast.parse(FILES[module].read_text(encoding="utf-8"))
-    for node in ast.walk(tree) if deferred else tree.body:
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -64,6 +64,6 @@ def test_imports_come_from_earlier_layers(name):
     assert [(module, used) for module, used in pairs if place(used) != name and LAYER[place(used)] >= LAYER[name]] == []
 
 
-def test_no_modules_import_each_other_on_loading():
-    graph = {module: set(imports(module, deferred=False)) for module in FILES}
+def test_no_modules_import_each_other():
+    graph = {module: set(imports(module)) for module in FILES}
     assert set(TopologicalSorter(graph).static_order()) == set(FILES)

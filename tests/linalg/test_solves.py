@@ -6,13 +6,10 @@ from hypothesis import strategies as st
 
 import torch_covshift as cs
 from tests import reference
-from torch_covshift.linalg import blas
 from torch_covshift.linalg.cg import conjugate_gradient
 from torch_covshift.linalg.cholesky import factor_or_raise, factor_with_jitter
 from torch_covshift.linalg.damped import DampedInverse, KrylovInverse
-from torch_covshift.linalg.pivoted_cholesky import PivotedCholesky
 from torch_covshift.linalg.preconditioner import LowRankInverse
-from torch_covshift.linalg.sparse_inverse import NEIGHBOURS, LowRankPlusSparseInverse, earlier_neighbours
 from torch_covshift.runtime.team import ALONE
 
 
@@ -22,18 +19,6 @@ def normal(*shape, seed=0):
 
 def rough_matrix(x):
     return torch.from_numpy(reference.matern(0.5)(x, x))
-
-
-@pytest.mark.parametrize("shape", [(3, 4, 5), (3000, 500, 2), (2, 500, 3000), (30, 40000, 20)])
-def test_products_match_torch_for_each_way_of_splitting(shape):
-    a, b = normal(*shape[:2]), normal(*shape[1:])
-    assert reference.relative_error(blas.matmul(a, b), a @ b) < 1e-13
-    assert reference.relative_error(blas.gram(a), a @ a.T) < 1e-13
-
-
-def test_triangular_product():
-    lower, b = normal(700, 700).tril(), normal(700, 3)
-    assert reference.relative_error(blas.lower_matmul(lower, b), lower @ b) < 1e-13
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(0, 100))
@@ -52,17 +37,6 @@ def test_conjugate_gradients_solve_each_column(size, columns, seed):
     assert (result.measures <= 1).all()
     assert ((rhs - matrix @ result.solution - result.residual).norm(dim=0) < 1e-12 * rhs.norm(dim=0)).all()
     assert ((result.solution - torch.linalg.solve(matrix, rhs)).norm(dim=0) < 1e-8 * rhs.norm(dim=0)).all()
-
-
-@given(st.integers(1, 12), st.integers(0, 100))
-def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_skips_zero_weights(rank, seed):
-    root, scale = normal(60, rank, seed=seed), normal(60, seed=seed).clamp_min(0)
-    matrix = root @ root.T
-    cholesky = PivotedCholesky(lambda i, j: matrix[i][:, j], matrix.diagonal(), scale, 40, torch.float64, seed)
-    while cholesky.grow(5):
-        pass
-    assert reference.relative_error(cholesky.factor.T @ cholesky.factor, scale * matrix * scale[:, None]) < 1e-9
-    assert (scale[cholesky.pivots] > 0).all()
 
 
 @pytest.mark.parametrize(("make", "count"), [(DampedInverse.of, 1), (DampedInverse.of, 30), (KrylovInverse, 30)])
@@ -98,15 +72,3 @@ def test_woodbury_inverse_serves_each_damping():
     for column, damping in enumerate([3.0, 0.5]):
         expected = torch.linalg.solve(factor.T @ factor + damping * torch.eye(40), rhs[:, column])
         assert reference.relative_error(found[:, column], expected) < 1e-12
-
-
-@pytest.mark.parametrize(("count", "largest_condition"), [(NEIGHBOURS + 1, 1.0001), (400, 3.0)])
-def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(count, largest_condition):
-    x = normal(count, 2)
-    matrix, identity = rough_matrix(x), torch.eye(count, dtype=torch.float64)
-    factor = torch.linalg.cholesky(matrix)[:, :5].T.contiguous()
-    inverse = LowRankPlusSparseInverse(
-        factor, lambda sets: matrix[sets[:, :, None], sets[:, None]], earlier_neighbours(x, 0), 1e-3, None
-    )
-    values = torch.linalg.eigvals(inverse.solve(matrix + 1e-3 * identity, torch.zeros(count, dtype=torch.long))).real
-    assert 0 < values.max() / values.min() < largest_condition

@@ -15,7 +15,7 @@ from ..runtime.rates import slowdown
 
 # Where conjugate gradients overtake a dense factor for one output: timed on the CPU, and estimated for CUDA.
 MOST_DENSE_ROWS = {"cpu": 1500, "cuda": 8000}
-SPARSE_ROW_COST = {"cpu": 4e6, "cuda": 2e8}  # timed: mostly the search for a row's neighbours
+SPARSE_ROW_COST = {"cpu": 4e6, "cuda": 2e7}  # mostly the neighbour search: timed, and for CUDA counted
 
 _DENSE_ROWS_PER_OUTPUT = 40  # timed: each further output costs the factor nothing, and iterations a column
 _DENSE_ROWS_FOR_VARIANCES = 4  # times as many: iterations would take a column for every query

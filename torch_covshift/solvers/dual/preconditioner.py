@@ -116,7 +116,7 @@ class LowRankPreconditioner(Preconditioner):
 
     def _invert(self, cholesky: PivotedCholesky, sparse: bool) -> LowRankInverse | LowRankPlusSparseInverse:
         matrix, missed = self._matrix, float(cholesky.remainder.mean())
-        if self._rough and sparse:
+        if self._rough and sparse and missed > 0:
             nu, points = self._rough
             # A little extra on the diagonal damps the few rows that their neighbours seem to predict too well.
             damping = matrix.dampings[0] + missed * nu / 3

@@ -123,14 +123,14 @@ class RowSystem(System):
             self._operator = for_repeated_use(self._operator, self._columns, round(products))
 
     def _use(self, dtype: torch.dtype) -> None:
-        self._matrix_free = self._matrix.operator(dtype)
+        self._matrix_free = self._matrix.operator(dtype, shared=True)
         self._operator = self._matrix_free
-        self._on_points = self._matrix.operator(dtype, self._points)
+        self._on_points = self._matrix.operator(dtype, self._points, shared=True)
         self._store(_FEWEST_PRODUCTS)
 
     @cached_property
     def _precise(self) -> KernelOperator:
-        return self._matrix.operator(torch.float64)
+        return self._matrix.operator(torch.float64, shared=True)
 
     @cached_property
     def _sample(self) -> Tensor:
@@ -143,7 +143,7 @@ class RowSystem(System):
     @cached_property
     def _on_sample(self) -> list[KernelOperator]:
         rows = self._matrix.x[self._sample]
-        return [self._matrix.operator(dtype, rows) for dtype in (torch.float64, torch.float32)]
+        return [self._matrix.operator(dtype, rows, shared=True) for dtype in (torch.float64, torch.float32)]
 
     def _hidden(self, residual: Tensor, rounding: Tensor) -> Tensor:
         """The true squared norm less that of ``residual``, given the error of its product at the sampled rows."""

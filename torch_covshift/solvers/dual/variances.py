@@ -26,7 +26,7 @@ from ...linalg.cholesky import cholesky_solve, factor_with_jitter
 from ...linalg.pivoted_cholesky import PivotedCholesky
 from ...operators import KernelOperator
 from ...runtime.memory import free_bytes
-from ...runtime.randomness import random_stream
+from ...runtime.randomness import normal, random_stream
 from .. import costs
 from ..precision import product_dtype, variance_dtype
 from ..variances import Variances
@@ -228,9 +228,7 @@ class _Solver:
     def _sketch(self) -> tuple[Tensor, Tensor]:
         """Directions (n, .) and A times them. The first is that of the weighted mean, and the others are random."""
         matrix = self._matrix
-        noise = torch.from_numpy(random_stream(0, "variances").standard_normal((len(matrix), _PROJECTIONS))).to(
-            matrix.root
-        )
+        noise = normal((len(matrix), _PROJECTIONS), random_stream(0, "variances"), matrix.x.device)
         directions = torch.cat([matrix.root * matrix.centring.mean_variance, matrix.centring.project(noise)], 1)
         images = matrix.root * self._factor.operators[self._dtype].multiply(matrix.root * directions)
         return directions, images + self._damping * directions
