@@ -43,6 +43,12 @@ def test_infinite_intervals_are_shown_as_such(model):
     assert "infinite (100%)" in [text.get_text() for text in legend.get_texts()]
 
 
+def test_infinite_intervals_do_not_count_as_covering():
+    model = cs.ShiftRegressor(cs.kernels.Linear()).fit(X.assign(flag=0), X.steady)
+    title = cs.plots.intervals(model, X.assign(flag=np.arange(200) < 50), X.steady + 9).axes[0].get_title()
+    assert title == "Finite 90% intervals cover 0.0% of their labels; 25.0% are infinite"
+
+
 def test_without_a_target():
     model = cs.ShiftRegressor(cs.kernels.Linear()).fit(X, X.steady)
     assert "no target rows" in str(model.report)

@@ -6,7 +6,7 @@ import torch
 from torch.distributions import Normal
 
 import torch_covshift as cs
-from torch_covshift.search import trials
+from torch_covshift.search.sizes import Sizes
 
 
 def curved(seed, count=300, noise=0.1):
@@ -110,13 +110,8 @@ def test_forced_solvers(solver):
     ("count", "leave_one_out", "approximate"), [(200, 1, 0), (201, 0, 0), (250, 0, 0), (251, 0, 1)]
 )
 def test_each_side_of_each_size_threshold(count, leave_one_out, approximate, monkeypatch):
-    for name, value in {
-        "MOST_LEAVE_ONE_OUT_ROWS": 200,
-        "_MOST_STORED_ROWS": 249,
-        "MOST_EXACT_ROWS": 250,
-        "NYSTROM_CENTERS": 60,
-    }.items():
-        monkeypatch.setattr(trials, name, value)
+    sizes = Sizes(leave_one_out_rows=200, stored_rows=249, exact_rows=250, centres=60)
+    monkeypatch.setattr("torch_covshift.search.regression.sizes_for", lambda device: sizes)
     x, y, z = curved(4, count)
     model = cs.ShiftRegressor().fit(x, y, z)
     assert (model.report.leave_one_out, model.report.approximate) == (leave_one_out, approximate)

@@ -147,21 +147,21 @@ def test_misuse(model):
 
 
 def test_a_dense_solver_on_too_many_rows_is_refused_before_any_learning(monkeypatch):
-    monkeypatch.setattr("torch_covshift.regressor.fit_ensemble", None)
+    monkeypatch.setattr("torch_covshift.search.regression.Learned", None)
     with pytest.raises(ValueError, match=r"GiB.*ConjugateGradient"):
         fitted(np.arange(3e6), np.arange(3e6), None, solver=cs.solvers.Cholesky())
 
 
 @pytest.mark.parametrize("weighting", ["auto", "truncated", "doubly_robust"])
-@pytest.mark.parametrize(("source", "target"), [(X[:, 2], Z[:, 2] + 50), (0.0, 1.0)])
+@pytest.mark.parametrize(("source", "target"), [(X[:, 1], Z[:, 1] + 50), (0.0, 1.0)])
 def test_no_overlap(source, target, weighting):
-    z = frame(Z).assign(c=target)
-    with pytest.warns(cs.OverlapWarning, match="'c'") as caught:
-        model = fitted(frame(X).assign(c=source), Y, z, weighting=weighting)
+    z = frame(Z).assign(b=target)
+    with pytest.warns(cs.OverlapWarning, match="'b'") as caught:
+        model = fitted(frame(X).assign(b=source), Y, z, weighting=weighting)
     assert len(caught) == 1
-    assert np.abs(model.predict(z)).max() < 10
+    assert np.abs(model.predict(z)).max() < 60
     assert np.isinf(model.interval(z)).all()
-    assert "poor overlap in 'c'" in str(model.report)
+    assert "poor overlap in 'b'" in str(model.report)
 
 
 def test_a_fit_is_seeded_and_leaves_the_caller_alone(model):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import Data, as_features, as_ratios, like_input, positive_number
+from .inputs import Data, as_features, as_ratios, like_input, positive_number, require_same_order
 
 _ROUNDING = 1e-12  # a share that equals the coverage but for rounding reaches it
 
@@ -18,6 +18,7 @@ def conformal_radius(residuals: Data, weights: Data, target_weights: Data, cover
     (m,) are untruncated ratios on one scale. The result is (m,) or (m, k), and infinite where no r is enough.
     """
     coverage = check_coverage(coverage)
+    require_same_order(residuals, weights)
     errors = as_features(residuals, "residuals").detach()
     mass = as_ratios(weights, "weights").detach().to(errors.device, torch.float64).reshape(-1)
     own_mass = as_ratios(target_weights, "target_weights").detach().to(mass).reshape(-1)

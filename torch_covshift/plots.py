@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .inputs import Data, as_labels
+from .inputs import Data, as_labels, require_same_order
 from .regressor import ShiftRegressor
 
 _BLUE, _ORANGE, _GREY = "#1f6fb4", "#d9701a", "#9aa0a6"
@@ -67,7 +67,11 @@ def selection(model: ShiftRegressor, ax: Any = None) -> Any:
 def intervals(
     model: ShiftRegressor, x: Data, y: Data = None, coverage: float = 0.9, output: int = 0, ax: Any = None
 ) -> Any:
-    """Intervals at rows x in the order of their predictions, with the labels y if they are known."""
+    """Intervals at rows x in the order of their predictions, with the labels y if they are known.
+
+    The share covered is that of the finite intervals alone.
+    """
+    require_same_order(x, y)
     parts = [torch.as_tensor(part, device="cpu") for part in (model.predict(x), *model.interval(x, coverage))]
     if len(parts[0]) == 0:
         raise ValueError("x has no rows")
@@ -75,16 +79,20 @@ def intervals(
     middle, low, high, *known = (part.reshape(len(part), -1)[:, output].numpy() for part in parts)
     labels = known[0] if known else None
     title = f"{coverage:.0%} intervals"
-    if labels is not None:
-        title += f" cover {np.mean((low <= labels) & (labels <= high)):.1%} of the labels"
+    bounded = np.isfinite(high)
+    if labels is not None and bounded.any():
+        covered = np.mean(((low <= labels) & (labels <= high))[bounded])
+        title = f"{title if bounded.all() else 'Finite ' + title} cover {covered:.1%} of their labels"
+    if not bounded.all():
+        title += f"; {np.mean(~bounded):.1%} are infinite"
     ax = _axes(ax, title, "percentile of the prediction", "label")
     places = np.linspace(0, 1, min(len(middle), _MOST_INTERVALS))
     shown = middle.argsort()[(places * (len(middle) - 1)).round().astype(int)]
-    finite = np.isfinite(high[shown])
+    finite = bounded[shown]
     if finite.any():
         ax.vlines(100 * places[finite], low[shown][finite], high[shown][finite], _BLUE, alpha=0.35, label="interval")
     if not finite.all():
-        label = f"infinite ({np.mean(np.isinf(high)):.0%})"
+        label = f"infinite ({np.mean(~bounded):.0%})"
         ax.vlines(100 * places[~finite], 0, 1, _GREY, alpha=0.35, transform=ax.get_xaxis_transform(), label=label)
     ax.plot(100 * places, middle[shown], color=_BLUE, label="prediction")
     if labels is not None:

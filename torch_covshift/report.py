@@ -1,20 +1,21 @@
 """What `ShiftRegressor` chose and why, as fields and as text."""
 
+import math
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from torch import Tensor
-
+from .preprocessing.copies import Source
 from .ratios import Diagnostics
 from .search.candidates import Choice, Weighting
-from .search.ensemble import Outcome
-from .solvers import Solver
+from .search.regression import Findings
+from .search.shift import Shift
+from .selection.validation import group_count
 from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
-_MOST_FEATURES = 5
-_SIZES = {"num_centers": "centres", "num_features": "features"}
+_MOST_NAMED = 5
 
 
 @saved_as("Report")
@@ -32,34 +33,59 @@ class Report:
     approximate: bool
     held_rows: int
     leave_one_out: bool
-    target_error: float  # root mean squares of the held-out residuals, with and without truncated ratios as weights
-    source_error: float
+    target_error: float  # the root mean square held-out error, weighted for the target; NaN if the overlap is poor
+    source_error: float  # the same for the source
+    target_error_range: tuple[float, float] = (math.nan, math.nan)  # a 90% range for it
+    share_infinite: float | None = None  # of the target's 90% intervals
+    copies: int = 0  # source rows that repeat another
+    groups: int | None = None  # how many were held out whole; None if each row stood alone
+    inferred_groups: bool = False
+    ignored: tuple[str, ...] = ()  # columns that the user left out of the ratio
+    idle: tuple[str, ...] = ()  # columns left out of it because they lack overlap and the fit hardly uses them
+    wild_labels: tuple[tuple[int, float], ...] = ()  # the row and the value of each
 
     @classmethod
     def of(
-        cls, outcome: Outcome, x: Tensor, shift: Diagnostics | None, ratio: object, solver: Solver, forced_penalty: bool
+        cls,
+        source: Source,
+        shift: Shift,
+        found: Findings,
+        share_infinite: float | None,
+        forced_penalty: bool,
     ) -> Self:
-        sizes = [f" with {getattr(solver, key):,} {noun}" for key, noun in _SIZES.items() if hasattr(solver, key)]
+        solver, held = found.solver, found.held
+        unknown = shift.diagnostics is not None and shift.diagnostics.poor_overlap
+        error, low, high = (math.nan,) * 3 if unknown else held.root_mean_square(held.mass)
+        groups = group_count(held.groups)
         return cls(
-            rows=len(x),
-            features=x.shape[1],
-            outputs=outcome.residuals.shape[1],
-            shift=shift,
-            ratio=None if ratio is None else getattr(ratio, "__name__", type(ratio).__name__),
-            weighting=outcome.ensemble.weighting,
-            kernels=tuple(member.choice for member in outcome.ensemble.members),
+            rows=len(source.places),
+            features=source.x.shape[1],
+            outputs=source.y.shape[1],
+            shift=shift.diagnostics,
+            ratio=None if shift.ratio is None else getattr(shift.ratio, "__name__", type(shift.ratio).__name__),
+            weighting=found.ensemble.weighting,
+            kernels=tuple(member.choice for member in found.ensemble.members),
             forced_penalty=forced_penalty,
-            solver=type(solver).__name__ + "".join(sizes),
+            solver=solver.describe(),
             approximate=solver.approximate,
-            held_rows=len(outcome.residuals),
-            leave_one_out=isinstance(outcome.held, slice),
-            target_error=outcome.target_error,
-            source_error=outcome.source_error,
+            held_rows=len(held.rows),
+            leave_one_out=held.one_at_a_time,
+            target_error=error,
+            source_error=held.root_mean_square(source.weights[held.rows])[0],
+            target_error_range=(low, high),
+            share_infinite=share_infinite,
+            copies=source.copies,
+            groups=groups if groups < len(source.x) else None,
+            inferred_groups=groups < group_count(source.groups),
+            ignored=shift.named(shift.ignored),
+            idle=shift.named(shift.idle),
+            wild_labels=source.wild_labels(),
         )
 
     def __repr__(self) -> str:
         sections = {
-            "Data": [self._data()],
+            "Data": [self._data(), *self._wild_labels()],
+            "Groups": self._groups(),
             "Shift": self._shift(),
             "Ratio": self._ratio(),
             "Weights": [self._weights()],
@@ -67,6 +93,7 @@ class Report:
             "Penalty": [self._penalty()],
             "Solver": [self._solver()],
             "Error": [self._error()],
+            "Intervals": self._intervals(),
         }
         return "\n".join(
             textwrap.fill(
@@ -84,7 +111,24 @@ class Report:
             _count(self.features, "feature"),
             _count(self.outputs, "output"),
         )
-        return ", ".join(sizes) + "."
+        copies = f" {self.copies:,} source rows repeat another, and only add to its weight." if self.copies else ""
+        return f"{', '.join(sizes)}.{copies}"
+
+    def _wild_labels(self) -> list[str]:
+        if not self.wild_labels:
+            return []
+        named = _some([f"{value:g} at row {row}" for row, value in self.wild_labels])
+        return [f"WARNING: wild labels: {named}. They dominate the fit and its error; drop them if they are codes."]
+
+    def _groups(self) -> list[str]:
+        if self.groups is None:
+            return []
+        if not self.inferred_groups:
+            return [f"{self.groups:,} groups are held out whole."]
+        return [
+            f"Source rows lie nearer to each other than target rows lie to them, so {self.groups:,} clusters of near "
+            "rows are held out whole. If the rows come in known units, pass those as groups."
+        ]
 
     def _shift(self) -> list[str]:
         shift = self.shift
@@ -93,26 +137,32 @@ class Report:
         moves = {feature.name: feature for feature in shift.features}
         named = [
             f"{name!r} (mean {moves[name].mean_shift:+.2f} sd, spread x{moves[name].spread_ratio:.2f})"
-            for name in shift.shifted[:_MOST_FEATURES]
+            for name in shift.shifted
         ]
-        rest = f" and {len(shift.shifted) - len(named)} more" if len(shift.shifted) > len(named) else ""
-        lines = [f"Shifted: {', '.join(named)}{rest}." if named else "No single feature has shifted."]
+        lines = [f"Shifted: {_some(named)}." if named else "No single feature has shifted."]
         lines.append(f"The source covers {shift.overlap:.0%} of the target rows.")
         if shift.poor_overlap:
-            where = ", ".join(map(repr, shift.without_overlap[:_MOST_FEATURES])) or "a combination of features"
+            where = _some(map(repr, shift.without_overlap)) or "a combination of features"
             lines.append(f"WARNING: poor overlap in {where}. Predictions there are extrapolation.")
+        elif shift.without_overlap:
+            shares = [f"{name!r} ({moves[name].uncovered:.1%} of the target rows)" for name in shift.without_overlap]
+            lines.append(f"Values that the source lacks: {_some(shares)}.")
+        if self.idle:
+            names = _some(map(repr, self.idle))
+            lines.append(f"Left out of the ratio, as they lack overlap and the fit hardly uses them: {names}.")
+        if self.ignored:
+            lines.append(f"Left out of the ratio, as asked: {_some(map(repr, self.ignored))}.")
         return lines
 
     def _ratio(self) -> list[str]:
         shift = self.shift
         if shift is None or self.ratio is None:
             return [f"{self.ratio}."] if self.ratio else []
-        tail = "no tail to fit" if shift.tail_index is None else f"tail index {shift.tail_index:.2f}"
-        heavy = " (heavy: V^2 may be infinite)" if (shift.tail_index or 0) > 0.5 else ""
+        heavy = " A few rows carry much of the weight, so these figures are unsure." * ((shift.tail_index or 0) > 0.5)
         return [
-            f"{self.ratio}: effective sample size {shift.effective_sample_size:,.0f}, B about {shift.max_ratio:.3g}, "
-            f"V^2 about {shift.second_moment:.3g}, {tail}{heavy}. "
-            f"{shift.share_truncated:.1%} of the ratios are above the truncation level {shift.threshold:.3g}."
+            f"{self.ratio}: for the target, the source is worth about {shift.effective_sample_size:,.0f} rows. "
+            f"The largest ratio is {shift.max_ratio:.3g} times the mean, and {shift.share_truncated:.1%} are above "
+            f"the truncation level {shift.threshold:.3g}.{heavy}"
         ]
 
     def _weights(self) -> str:
@@ -146,13 +196,26 @@ class Report:
         return "Exact." if self.solver == "Exact" else f"{self.solver}: exact."
 
     def _error(self) -> str:
-        method = "leave-one-out" if self.leave_one_out else "held-out"
+        method = "leave-one-out" if self.leave_one_out and self.groups is None else "held-out"
         text = f"Root mean square {self.source_error:.3g} on the source"
-        if self.shift is not None and self.shift.poor_overlap:
+        low, high = self.target_error_range
+        spread = "" if math.isnan(low) else f" (90% range {low:.3g} to {high:.3g})"
+        if math.isnan(self.target_error):
             text += " and unknown on the target"
         elif self.ratio is not None:
             text += f" and about {self.target_error:.3g} on the target"
-        return f"{text}, from {self.held_rows:,} {method} residuals, which also calibrate the intervals."
+        return f"{text}{spread}, from {self.held_rows:,} {method} residuals, which also calibrate the intervals."
+
+    def _intervals(self) -> list[str]:
+        if self.share_infinite is None:
+            return []
+        return [f"{self.share_infinite:.1%} of the target's 90% intervals are infinite."]
+
+
+def _some(texts: Iterable[str]) -> str:
+    texts = list(texts)
+    rest = f" and {len(texts) - _MOST_NAMED} more" if len(texts) > _MOST_NAMED else ""
+    return ", ".join(texts[:_MOST_NAMED]) + rest
 
 
 def _count(number: int, noun: str) -> str:

@@ -75,3 +75,19 @@ def test_columns_keep_their_names_and_a_failed_fit_changes_nothing():
     with pytest.raises(ValueError, match="dose"):
         model.predict(target[["height", "age"]])
     np.testing.assert_array_equal(model.predict(target.iloc[:, ::-1]), before)
+
+
+def test_weights_groups_and_ignored_columns_are_passed_on():
+    x, y, weights, query = arrays()
+    groups, kernel = np.arange(120) // 4, cs.kernels.RBF()
+    expected = cs.ShiftRegressor(kernel, ignore=[0]).fit(x, y, x + 9 * np.eye(3)[0], weights, groups)
+    found = ShiftRegressor(kernel, ignore=[0]).fit(x, y, x + 9 * np.eye(3)[0], sample_weight=weights, groups=groups)
+    np.testing.assert_array_equal(found.predict_interval(query), expected.interval(query))
+    np.testing.assert_array_equal(found.supported(query), expected.supported(query))
+
+
+@pytest.mark.parametrize("estimator", [KernelRidge(), ShiftRegressor()])
+def test_an_index_in_another_order_is_refused(estimator):
+    x, y, weights, _ = arrays()
+    with pytest.raises(ValueError, match="index"):
+        estimator.fit(pd.DataFrame(x).sort_values(0), y, sample_weight=pd.Series(weights))

@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 
 import torch_covshift as cs
 from torch_covshift.selection import cross_validate, leave_one_out, stacking_shares
+from torch_covshift.selection.left_out import left_out_variances
 from torch_covshift.selection.validation import gain_over, make_splits
 
 
@@ -26,6 +27,42 @@ def test_risks_equal_those_of_refits_by_scikit_learn(folds, device):
     assert found.risks[found.exponents.index(found.exponent), found.penalties.index(found.penalty)] == found.risks.min()
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(("folds", "solver"), [(None, None), (6, None), (None, cs.solvers.Nystrom(20))])
+def test_groups_are_held_out_whole_with_survey_weights(folds, solver, intercept, device):
+    random = np.random.default_rng(1)
+    x, y = random.normal(size=(20, 3)), random.normal(size=20)
+    ratios, weights = random.exponential(size=(2, 20))
+    weights[3], groups = 0, random.permutation(list("aaaaabbbbbccccdddeef"))
+    options = {"weights": weights, "groups": groups, "folds": folds, "solver": solver, "intercept": intercept}
+    found = cross_validate(cs.kernels.Linear(), torch.tensor(x, device=device), y, [0.1], ratios, **options)
+    for risk, exponent in zip(found.risks[:, 0].tolist(), found.exponents):
+        errors = y.copy()
+        for held in groups == np.unique(groups)[:, None]:
+            fit = Ridge(2, fit_intercept=intercept).fit(x[~held], y[~held], (weights * ratios**exponent)[~held])
+            errors[held] -= fit.predict(x[held])
+        assert risk == pytest.approx(np.average(errors**2, weights=weights * ratios), rel=1e-5)
+
+
+@pytest.mark.parametrize("folds", [None, 5])
+def test_copies_do_not_vouch_for_each_other(folds):
+    x, y = np.random.default_rng(0).normal(size=(2, 60))
+    found = cross_validate(cs.kernels.Matern(0.5, 0.1), np.tile(x, 3), np.tile(y, 3), [1e-8, 1.0], folds=folds)
+    assert found.penalty == 1
+    assert found.risks.min() > 0.8 * y.var()
+
+
+@given(st.integers(0, 99), st.integers(1, 4))
+def test_left_out_variances_equal_those_of_refits(seed, size):
+    random = np.random.default_rng(seed)
+    x, weights = torch.from_numpy(random.normal(size=(10, 2))), torch.from_numpy(0.1 + random.random(10))
+    groups = torch.from_numpy(random.permutation(10) // size)
+    found, _ = left_out_variances(cs.kernels.RBF(), x, 0.01, weights, groups)
+    for held in groups == groups.unique()[:, None]:
+        fit = cs.KernelRidge(cs.kernels.RBF(), 0.1 / int((~held).sum())).fit(x[~held], x[~held], weights[~held])
+        torch.testing.assert_close(found[held], fit.variance(x[held]))
+
+
 def test_weighted_validation_finds_weights_for_a_line_on_a_curve():
     random = np.random.default_rng(2)
     x = random.normal(1, 0.5, 150)
@@ -39,6 +76,7 @@ def test_weighted_validation_finds_weights_for_a_line_on_a_curve():
         ({"ratios": np.zeros(6)}, "ratios are all zero"),
         ({"ratios": -np.ones(6)}, "ratios is negative"),
         ({"folds": 7}, "folds"),
+        ({"groups": [1] * 6}, "one group"),
         ({"exponents": [2]}, "exponents"),
         ({"penalties": []}, "penalties"),
     ],
@@ -49,10 +87,12 @@ def test_refusals(change, message):
 
 
 @given(st.integers(5, 60), st.integers(2, 5), st.integers(0, 99))
-def test_each_row_is_held_out_once(count, folds, seed):
-    splits = make_splits(count, folds, seed, torch.device("cpu"))
+def test_each_row_is_held_out_once_and_with_its_group(count, folds, seed):
+    groups = torch.arange(count) % max(5, count // 3)
+    splits = make_splits(groups, folds, seed)
     assert sorted(torch.cat([held for _, held in splits]).tolist()) == list(range(count))
     assert all(sorted(torch.cat(split).tolist()) == list(range(count)) for split in splits)
+    assert not any(torch.isin(groups[held], groups[kept]).any() for kept, held in splits)
 
 
 def test_a_gain_at_one_heavy_row_is_no_proof():

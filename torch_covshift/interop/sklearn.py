@@ -9,8 +9,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .. import regressor, ridge
-from ..inputs import Data, as_features, as_weights, column_names, positive_number
+from ..inputs import Data, as_features, as_weights, column_names, positive_number, require_same_order
 from ..kernels import RBF
+from ..ratios.reading import Ignore
+from ..selection.validation import usable_weights
 from ..solvers import Solver
 
 _FLOATS = [np.float64, np.float32]
@@ -58,6 +60,7 @@ class KernelRidge(_Estimator):
         self.kernel, self.alpha, self.solver, self.fit_intercept = kernel, alpha, solver, fit_intercept
 
     def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        require_same_order(X, y, sample_weight)
         trial = clone(self)
         X, y = trial._labelled(X, y)
         rows = as_features(X)
@@ -81,21 +84,36 @@ class ShiftRegressor(_Estimator):
         solver: Solver | None = None,
         seed: int = 0,
         penalty: float | None = None,
+        ignore: Ignore = (),
     ) -> None:
-        self.kernel, self.ratio, self.weighting = kernel, ratio, weighting
-        self.solver, self.seed, self.penalty = solver, seed, penalty
+        self.kernel = kernel
+        self.ratio = ratio
+        self.weighting = weighting
+        self.solver = solver
+        self.seed = seed
+        self.penalty = penalty
+        self.ignore = ignore
 
-    def fit(self, X: Data, y: Data, X_target: Data = None) -> Self:
+    def fit(self, X: Data, y: Data, X_target: Data = None, sample_weight: Data = None, groups: Data = None) -> Self:
+        """``sample_weight`` holds survey weights, and ``groups`` the units that are held out whole; (n,) each."""
+        require_same_order(X, y, sample_weight, groups)
         trial = clone(self)
         X, y = trial._labelled(X, y, fewest=2)
         target = None if X_target is None else trial._named(trial._rows(X_target))
-        trial.model_ = regressor.ShiftRegressor(**trial.get_params(deep=False)).fit(trial._named(X), y, target)
+        weights = usable_weights(sample_weight, as_features(X), "sample_weight")
+        model = regressor.ShiftRegressor(**trial.get_params(deep=False))
+        trial.model_ = model.fit(trial._named(X), y, target, weights, groups)
         return self._adopt(trial)
 
     def predict_interval(self, X: Data, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of weighted conformal intervals."""
         check_is_fitted(self)
         return self.model_.interval(self._rows(X), coverage)
+
+    def supported(self, X: Data) -> np.ndarray:
+        """Whether the source can vouch for each row."""
+        check_is_fitted(self)
+        return self.model_.supported(self._rows(X))
 
     def _named(self, X: np.ndarray) -> Data:
         """With its column names again, for the report."""

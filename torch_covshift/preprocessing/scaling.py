@@ -46,11 +46,20 @@ def standardise(x: Tensor, limits: tuple[Tensor, Tensor] | None = None) -> Scali
     return Scaling(clamped.mean(0), spread.reciprocal().where(spread > 0, 0), low, high, kept)
 
 
-def plausible_range(x: Tensor, x_target: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Limits for each feature that pass the bulk of both samples but stop wild values."""
+def plausible_range(x: Tensor, x_target: Tensor | None, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Limits (d,) for each feature that pass the bulk of both samples but stop wild values.
+
+    A far value is no error if its label, in y (n, k), is far out too. The limits pass those rows.
+    """
     source = quantile_knots(x, 100)
     target = source if x_target is None else quantile_knots(x_target, 100)
-    return -_upper_limit(-source.flip(1), -target.flip(1)), _upper_limit(source, target)
+    low, high = -_upper_limit(-source.flip(1), -target.flip(1)), _upper_limit(source, target)
+    if y is None:
+        return low, high
+    least, most = quantile_knots(y, 100)[:, [1, 99]].T
+    bulk = most - least
+    borne_out = x[(((y > most + bulk) | (y < least - bulk)) & (bulk > 0)).any(1)]
+    return torch.cat([low[None], borne_out]).amin(0), torch.cat([high[None], borne_out]).amax(0)
 
 
 def _upper_limit(source: Tensor, target: Tensor) -> Tensor:

@@ -1,22 +1,22 @@
 """The choices for one kernel: its parameters, whether to weight, and the penalty."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from ..preprocessing.labels import Link, label_link
-from ..selection.likelihood import LearnedKernel, learn_kernel
-from ..selection.validation import gain_over, holdout_order, target_risk
+from ..preprocessing.labels import Link
+from ..selection.validation import deal_folds, gain_over, group_count, target_risk
 from ..state import saved_as
-from .families import Family
+from .learning import Learned
 from .trials import Bench, Trial
 
 _EXPONENTS = (0.5, 1.0)
 # Standard errors by which the evidence must favour a change. A flexible kernel seldom gains from weights.
 _PROOF_FOR_PENALTY, _PROOF_FOR_OWN_KERNEL, _PROOF_FOR_FLEXIBLE_KERNEL = 2.0, 1.0, 2.5
-# From these sizes on, a kernel learns too little from any one row to flatter its residual.
-_PLENTY_OF_ROWS, _PLENTY_PER_FEATURE = 800, 20
+# From this many groups on, a kernel learns too little from any one of them to flatter its residuals.
+_PLENTY_OF_GROUPS, _PLENTY_PER_FEATURE = 800, 20
 _OPTIMISM_FOLDS = 3
 
 
@@ -50,7 +50,7 @@ class Choice:
 class Member:
     model: nn.Module
     link: Link
-    offset: Tensor  # (k,): what squaring a fitted root loses of the mean
+    offset: Tensor  # (k,): E[r^2] exceeds (E r)^2, so the square of a fitted root is low by this much
     choice: Choice
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -58,72 +58,96 @@ class Member:
 
 
 class Candidate:
-    """One family, learned, and then tried on the bench."""
+    """One learned kernel, tried on the bench. ``ratios`` (n,) are truncated, and ``penalty`` is the user's, if any."""
 
-    def __init__(
-        self, family: Family, y: Tensor, weights: Tensor, bench: Bench, penalty: float | None, flexible: bool
-    ) -> None:
-        self.family, self.bench, self.forced_penalty, self.flexible = family, bench, penalty, flexible
-        self.y, self.link = y, label_link(y, family.root)
-        self.labels, self.weights, self.held_weights = self.link(y), weights, weights[bench.held]
-        self.learned = self._learn(slice(None))
+    def __init__(self, learned: Learned, ratios: Tensor, bench: Bench, penalty: float | None) -> None:
+        self.learned = learned
+        self.ratios = ratios
+        self.bench = bench
+        self.forced_penalty = penalty
+        self.held_mass = (learned.source.weights * ratios)[bench.held]
 
     def weigh(self) -> Weighting:
         """Weights win if they lower the estimated target risk by enough standard errors."""
-        proof = _PROOF_FOR_FLEXIBLE_KERNEL if self.flexible else _PROOF_FOR_OWN_KERNEL
-        plain, *weighted = (self._try(exponent, [1.0]).residuals[0] for exponent in (0.0, *_EXPONENTS))
-        gains, errors = gain_over(torch.stack(weighted), plain, self.held_weights)
+        proof = _PROOF_FOR_FLEXIBLE_KERNEL if self.learned.flexible else _PROOF_FOR_OWN_KERNEL
+        plain = self._unweighted.residuals[self._factors(False).index(1.0)]
+        weighted = [self._try(exponent, [1.0]).residuals[0] for exponent in _EXPONENTS]
+        gains, errors = self._gains(torch.stack(weighted), plain)
         proven, best = bool((gains > proof * errors).any()), int(gains.argmax())
-        risk = float(target_risk(plain, self.held_weights)) or 1.0
+        risk = float(target_risk(plain, self.held_mass)) or 1.0
         return Weighting("auto", _EXPONENTS[best] * proven, float(gains[best]) / risk, float(errors[best]) / risk)
 
     def fit(self, exponent: float, doubly_robust: bool) -> tuple[Member, Tensor]:
         """The member at its best penalty, and its held-out residuals in the labels' units."""
-        # Leave-one-out gives every penalty for the price of one, while small ones make iterative solvers slow.
-        halves = range(-2, 13) if doubly_robust else range(-1, 2) if self.bench.splits else range(-8, 7)
-        factors = [10 ** (half / 2) for half in halves] if self.forced_penalty is None else [1.0]
-        trial, start = self._try(exponent, factors, doubly_robust), factors.index(1.0)
-        gains, errors = gain_over(trial.residuals, trial.residuals[start], self.held_weights)
+        learned, held = self.learned, self.bench.held
+        factors = self._factors(doubly_robust)
+        trial = self._try(exponent, factors, doubly_robust) if exponent or doubly_robust else self._unweighted
+        start = factors.index(1.0)
+        gains, errors = self._gains(trial.residuals, trial.residuals[start])
         evidence = gains - (0 if doubly_robust else _PROOF_FOR_PENALTY) * errors
         best = int(gains.where(evidence > 0, 0).argmax()) if (evidence > 0).any() else start
-        held = self.bench.held
-        residuals = self.y[held] - self.link.inverse(self.labels[held] - trial.residuals[best])
-        offset = residuals.mean(0) * self.link.root
-        risks = tuple(target_risk(trial.residuals, self.held_weights).tolist())
+        residuals = learned.source.y[held] - learned.link.inverse(learned.labels[held] - trial.residuals[best])
+        weights = learned.source.weights[held]
+        offset = weights @ residuals / weights.sum() * learned.link.root
+        risks = tuple(target_risk(trial.residuals, self.held_mass).tolist())
         penalties = tuple(trial.penalties)
-        choice = Choice(self.family.name, 1.0, penalties[best], penalties[start], risks[best], penalties, risks)
-        return Member(trial.fit(best), self.link, offset, choice), residuals - offset
+        choice = Choice(learned.family.name, 1.0, penalties[best], penalties[start], risks[best], penalties, risks)
+        return Member(trial.fit(best), learned.link, offset, choice), residuals - offset
 
     def optimism(self) -> float:
-        """How much larger held-out residuals are when the kernel, too, is learned without their rows."""
-        (count, width), bench = self.bench.x.shape, self.bench
-        learns = any(parameter.requires_grad for parameter in self.family.kernel.parameters())
-        if not (learns and _OPTIMISM_FOLDS <= count < max(_PLENTY_OF_ROWS, _PLENTY_PER_FEATURE * width)):
+        """How much larger held-out errors are when the kernel, too, is learned without their groups.
+
+        It is a geometric mean over the plain errors, and the errors over the noise level, which is also learned.
+        """
+        bench = self.bench
+        plenty = max(_PLENTY_OF_GROUPS, _PLENTY_PER_FEATURE * bench.x.shape[1])
+        learns = any(parameter.requires_grad for parameter in self.learned.family.kernel.parameters())
+        if not (learns and _OPTIMISM_FOLDS <= group_count(bench.groups) < plenty):
             return 1.0
-        folds = holdout_order(count, bench.seed + 1, bench.x.device) % _OPTIMISM_FOLDS
-        unseen = 0.0
+        folds = deal_folds(bench.groups, _OPTIMISM_FOLDS, bench.seed + 1)
+        seen = self._losses(self.learned).sum(1)
+        unseen = torch.zeros_like(seen)
         for fold in range(_OPTIMISM_FOLDS):
-            losses = self._losses(self._learn((folds != fold).nonzero()[:, 0]))
-            unseen += float(losses[folds[bench.held] == fold].sum())
-        seen = float(self._losses(self.learned).sum())
+            unseen += self._losses(self.learned.from_rows(folds != fold))[:, folds[bench.held] == fold].sum(1)
         # Learning lowers seen losses and raises unseen ones by one amount, which is larger for a fold's fewer rows.
         power = 1 / (1 + _OPTIMISM_FOLDS / (_OPTIMISM_FOLDS - 1))
-        return (unseen / seen) ** power if unseen > seen > 0 else 1.0
+        return float((unseen / seen).nan_to_num(1, 1).clamp_min(1).prod()) ** (power / 2)
 
-    def _learn(self, rows: Tensor | slice) -> LearnedKernel:
-        x, seed = self.bench.x[rows], self.bench.seed
-        learned = learn_kernel(self.family.kernel, x, self.labels[rows], uneven_noise=self.flexible, seed=seed)
-        return replace(learned, penalty=learned.penalty * len(x) / len(self.labels))
+    @cached_property
+    def _unweighted(self) -> Trial:
+        return self._try(0.0, self._factors(False))
 
-    def _losses(self, learned: LearnedKernel) -> Tensor:
-        noise = learned.noise(self.bench.x)
-        trial = self.bench.ridge(learned.kernel, self.labels, [learned.penalty], 1 / noise)
-        return trial.residuals[0].square().mean(1) / noise[self.bench.held]
+    def _factors(self, doubly_robust: bool) -> list[float]:
+        """The multiples of the likeliest penalty to try."""
+        if self.forced_penalty is not None:
+            return [1.0]
+        if doubly_robust:
+            halves = range(-2, 13)
+        elif self.bench.splits:
+            halves = range(-1, 2)  # small penalties make iterative solvers slow
+        elif self.bench.grouped:
+            halves = range(-4, 5, 2)  # each costs an inverse
+        else:
+            halves = range(-8, 7)  # leave-one-out gives every penalty for the price of one
+        return [10 ** (half / 2) for half in halves]
+
+    def _gains(self, residuals: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        return gain_over(residuals, reference, self.held_mass, self.bench.groups[self.bench.held])
+
+    def _losses(self, learned: Learned) -> Tensor:
+        """(2, h): the weighted squares of the held-out errors, as they are and over the noise variance."""
+        bench = self.bench
+        trial = bench.ridge(learned.kernel, learned.labels, [learned.penalty], learned.precisions)
+        losses = trial.residuals[0].square().mean(1) * learned.source.weights[bench.held]
+        return torch.stack([losses, losses / learned.noise(bench.x[bench.held])])
 
     def _try(self, exponent: float, factors: list[float], doubly_robust: bool = False) -> Trial:
-        kernel, weights = self.learned.kernel, self.weights**exponent
-        middle = self.forced_penalty or self.learned.penalty * float(weights.mean())
+        learned, ratios = self.learned, self.ratios**exponent
+        weights = learned.source.weights * ratios
+        middle = self.forced_penalty or learned.penalty * float(weights.mean())
         penalties = [middle * factor for factor in factors]
         if doubly_robust:
-            return self.bench.doubly_robust(kernel, self.labels, penalties, weights, self.learned.penalty)
-        return self.bench.ridge(kernel, self.labels, penalties, weights / self.learned.noise(self.bench.x))
+            return self.bench.doubly_robust(learned.kernel, learned.labels, penalties, weights, learned.penalty)
+        # With a given penalty the fit is KernelRidge's, so the rows of a group are not discounted.
+        precisions = learned.precisions * (learned.design_effects if self.forced_penalty else 1)
+        return self.bench.ridge(learned.kernel, learned.labels, penalties, ratios * precisions)

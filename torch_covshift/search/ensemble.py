@@ -1,128 +1,125 @@
-"""The search behind `ShiftRegressor`: learn kernels, decide on weights, pick penalties, and average."""
+"""The fitted average of several kernels, and how wide its intervals should be from row to row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..features.fourier import stationary_terms
-from ..kernels import Linear, Matern, Polynomial
-from ..preprocessing.labels import label_limits, label_link
-from ..preprocessing.scaling import Scaling, keep_units, plausible_range, standardise
+from ..preprocessing.labels import label_link
+from ..preprocessing.scaling import Scaling
 from ..selection.likelihood import NoiseModel
 from ..selection.stacking import stacking_shares
-from ..selection.validation import target_risk
-from ..solvers import Nystrom, RandomFeatures, Solver
 from ..state import saved_as
-from .candidates import Candidate, Member, Weighting
-from .families import default_families, has_units, own_family
-from .trials import Bench
+from .candidates import Member, Weighting
+from .extrapolation import Reach, Trend
+from .trials import Gauge
 
-WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
-
-_FEWEST_NESTED_ROWS = 10
 _QUERY_ROWS = 2**15  # at a time, as the kernels' transforms widen each row
-_COMPARED_TARGET_ROWS = 1000
-_FARTHEST = 1e4  # standard deviations
+_FADE = 0.25  # standard deviations, of a feature and of the labels, over which the root's share is lost
+_FARTHEST_SUPPORTED = 1.0  # standard deviations past the source's range
+_LEVEL_STEPS = 8
 
 
 @saved_as("Ensemble")
 @dataclass(frozen=True)
 class Ensemble:
+    """clamp(sum_j share_j member_j(x) + level sqrt(noise(x)) + trend(x), limits), for x in the user's units."""
+
     scaling: Scaling
     members: tuple[Member, ...]
     noise: NoiseModel
     weighting: Weighting
-    limits: tuple[Tensor, Tensor] | None = None  # of the predictions, (k,) each
+    limits: tuple[Tensor, Tensor] | None = None  # the labels' floor and cap, (k,) each
+    level: Tensor | None = None  # (k,)
+    trend: Trend | None = None
+    label_range: tuple[Tensor, Tensor] | None = None  # (k,) each
+    reach: Reach | None = None
+    gauge: Gauge | None = None
+    most_doubt: float = torch.inf  # of a supported row, over its noise variance
 
     def __call__(self, x: Tensor) -> Tensor:
-        """(q, d) in the user's units to (q, k) in float64."""
-        mean = torch.cat([self._mean(self.scaling(part)) for part in x.split(_QUERY_ROWS)])
-        return mean.clamp(*self.limits) if self.limits else mean
+        """(q, d) to (q, k) in float64."""
+        return self.limited(torch.cat([self.unlimited(part) for part in x.split(_QUERY_ROWS)]))
 
-    def _mean(self, rows: Tensor) -> Tensor:
-        return torch.stack([each.choice.share * each(rows) for each in self.members if each.choice.share]).sum(0)
+    def limited(self, values: Tensor) -> Tensor:
+        return values.clamp(*self.limits) if self.limits else values
 
-    def noise_scale(self, x: Tensor) -> Tensor:
-        """(q, 1): the noise's standard deviation, relative to its typical value."""
-        return self.noise(self.scaling(x)).sqrt()[:, None]
+    def unlimited(self, x: Tensor) -> Tensor:
+        rows = self.scaling(x)
+        mean = self._average(x, rows)
+        if self.level is not None:
+            mean = mean + self.level * self.noise(rows).sqrt()[:, None]
+        return mean if self.trend is None else mean + self.trend(x)
 
+    def interval(self, x: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction -+ quantiles (q, k) * sqrt(noise + doubt). Finite ends stop at the limits."""
+        noise, doubt = self._variances(x)
+        radius = (quantiles * (noise + doubt).sqrt()[:, None]).nan_to_num(torch.inf, torch.inf)
+        middle = self(x)
+        low, high = (self.limited(end).where(radius.isfinite(), end) for end in (middle - radius, middle + radius))
+        return low, high
 
-@dataclass(frozen=True)
-class Outcome:
-    ensemble: Ensemble
-    held: Tensor | slice  # the source rows with residuals
-    residuals: Tensor  # (h, k), each from fits without its row, and raised by what the kernel learned from it
-    target_error: float  # root mean squares of the residuals, with and without the weights
-    source_error: float
+    def is_near(self, x: Tensor) -> Tensor:
+        """(q,) bool: whether a row is about as near to the source as the held-out rows were."""
+        noise, doubt = self._variances(x)
+        near = doubt <= self.most_doubt * noise
+        return near if self.reach is None else near & (self.reach.distance(x) <= _FARTHEST_SUPPORTED)
 
+    def _variances(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.scaling(x)
+        noise = self.noise(rows)
+        if self.gauge is None or self.reach is None:
+            return noise, torch.zeros_like(noise)
+        return noise, self.gauge(rows) + self.reach.variance(x)
 
-def fit_ensemble(
-    x: Tensor,
-    y: Tensor,
-    x_target: Tensor | None,
-    weights: Tensor | None,
-    *,
-    kernel: nn.Module | None,
-    weighting: str,
-    penalty: float | None,
-    solver: Solver,
-    seed: int,
-) -> Outcome:
-    """Fit x (n, d) and y (n, k) for x_target (m, d), given the truncated ratios ``weights`` (n,)."""
-    if weighting == "doubly_robust" and len(x) < _FEWEST_NESTED_ROWS:
-        raise ValueError(
-            f"weighting='doubly_robust' needs at least {_FEWEST_NESTED_ROWS} rows of x, for folds in folds"
-        )
-    if isinstance(solver, RandomFeatures):
-        kernel = Matern() if kernel is None else kernel  # the default kernels have no random features
-        stationary_terms(kernel)
-    # The published estimators have one kernel, plain labels and no weights but the ratio's.
-    flexible = kernel is None and weighting in ("auto", "none")
-    scaling = _scaling(kernel, x, x_target)
-    x, x_target = scaling(x), None if x_target is None else scaling(x_target)
-    if isinstance(solver, Nystrom) and isinstance(solver.centers, Tensor):
-        solver = replace(solver, centers=scaling(solver.centers.to(x.device)))
-    families = default_families(x)[: None if flexible else 1] if kernel is None else [own_family(kernel, x)]
-    bench = Bench(x, x_target, solver, seed, closed_form=weighting != "doubly_robust")
-    method = weighting
-    if weights is None or not bench.can_weigh(weights):
-        weights, method = torch.ones_like(y[:, 0]), "none"
-    candidates = [Candidate(family, y, weights, bench, penalty, flexible) for family in families]
-    decision = Weighting(weighting, float(method != "none"))
-    if method == "auto":
-        decision = candidates[0].weigh()
-    members, residuals = zip(*(each.fit(decision.exponent, method == "doubly_robust") for each in candidates))
-    members, averaged = _stack(members, torch.stack(residuals), y, weights[bench.held], bench)
-    ensemble = Ensemble(scaling, members, candidates[0].learned.noise, decision, label_limits(y) if flexible else None)
-    if ensemble.limits:
-        averaged = y[bench.held] - (y[bench.held] - averaged).clamp(*ensemble.limits)
-    averaged = averaged * candidates[0].optimism()
-    target_error = float(target_risk(averaged, weights[bench.held]).sqrt())
-    return Outcome(ensemble, bench.held, averaged, target_error, float(averaged.square().mean().sqrt()))
+    def _average(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Beyond the source a line in the root is a parabola. So the root gives way where labels leave their range."""
+        used = [each for each in self.members if each.choice.share]
+        parts = torch.stack([each.choice.share * each(rows) for each in used])
+        mean = parts.sum(0)
+        if self.label_range is None or self.reach is None or not used[-1].link.root:
+            return mean
+        plain_share = sum(each.choice.share for each in used[:-1])
+        plain = parts[:-1].sum(0) / plain_share if plain_share else self.members[0](rows)
+        unit = used[-1].link.unit
+        outside = (plain - plain.clamp(*self.label_range)).abs() / unit.where(unit > 0, 1)
+        fade = (outside / _FADE).clamp_max(1) * (self.reach.distance(x) / _FADE).clamp_max(1)[:, None]
+        return mean.lerp(plain, fade)
 
 
-def _stack(
-    members: Sequence[Member], residuals: Tensor, y: Tensor, weights: Tensor, bench: Bench
+def stack(
+    members: Sequence[Member], residuals: Tensor, y: Tensor, mass: Tensor, target: Tensor
 ) -> tuple[tuple[Member, ...], Tensor]:
-    """The members with their shares, and the residuals of their average. Every output counts alike."""
-    standard, target = label_link(y), bench.target_sample(_COMPARED_TARGET_ROWS)
+    """The members with their shares, and the residuals of their average. Every output counts alike.
+
+    residuals: (members, h, k), held out, at rows that count for the target by ``mass`` (h,).
+    y: (n, k), for the labels' scale.
+    target: (m, d), as the members see them.
+    """
+    standard = label_link(y)
     on_target = torch.stack([standard(member(target)) for member in members])
-    # The root of the weights gives up a little of the target for much less variance.
-    shares = stacking_shares(standard(residuals + standard.origin), weights.sqrt(), on_target)
+    # The root of the mass gives up a little of the target for much less variance.
+    shares = stacking_shares(standard(residuals + standard.origin), mass.sqrt(), on_target)
     shared = (replace(each, choice=replace(each.choice, share=share)) for each, share in zip(members, shares.tolist()))
     return tuple(shared), torch.tensordot(shares, residuals, 1)
 
 
-def _scaling(kernel: nn.Module | None, x: Tensor, x_target: Tensor | None) -> Scaling:
-    if kernel is None:
-        return standardise(x, plausible_range(x, x_target))
-    if has_units(kernel):
-        return keep_units(x)
-    if any(isinstance(part, Linear | Polynomial) for part in kernel.modules()):
-        return standardise(x)
-    # Wild values must not set the unit. Stationary kernels cannot tell very far rows from rows further still.
-    scaling = standardise(x, plausible_range(x, x_target))
-    reach = _FARTHEST / scaling.gain
-    return replace(scaling, low=scaling.centre - reach, high=scaling.centre + reach)
+def mean_level(ensemble: Ensemble, x: Tensor, y: Tensor, weights: Tensor, sample: Tensor) -> Tensor:
+    """(k,): the level at which the weighted mean prediction at rows x (n, d) is that of the labels y (n, k).
+
+    Discounting noisy rows lowers the mean of skewed labels, whose large values are the noisy ones. So each row
+    moves in proportion to its noise. The fit is evaluated at the rows ``sample`` only.
+    """
+    fitted, labels = ensemble.unlimited(x[sample]), y[sample]
+    scale = ensemble.noise(ensemble.scaling(x[sample])).sqrt()[:, None]
+    shares = weights[sample] / weights[sample].sum()
+    # What the sample's labels are off by, its predictions are off by too, as far as they follow the labels.
+    centred = labels - shares @ labels
+    slope = ((shares @ (centred * (fitted - shares @ fitted))) / (shares @ centred.square())).nan_to_num(0, 0, 0)
+    mean = weights @ y / weights.sum()
+    goal = mean + slope * (shares @ labels - mean)
+    level = torch.zeros_like(goal)
+    for _ in range(_LEVEL_STEPS):  # more than one, as rows at a limit do not move
+        level += (goal - shares @ ensemble.limited(fitted + level * scale)) / (shares @ scale)
+    return level

@@ -1,6 +1,5 @@
 """The kernels to learn: three that err in different ways on tables, or the user's own."""
 
-import copy
 import math
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import RBF, Linear, Matern, Polynomial, Product, RationalQuadratic, Scaled, Sum, Warped
+from ..kernels.base import own_copy
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Metric, MonotoneWarp, Ramps, Rescale
 
@@ -60,7 +60,7 @@ def has_units(kernel: nn.Module) -> bool:
 def own_family(kernel: nn.Module, x: Tensor) -> Family:
     """A copy of the user's kernel. On standardised rows its lengthscales start afresh, one per feature."""
     name = type(kernel).__name__
-    kernel = copy.deepcopy(kernel).to(x.device)
+    kernel = own_copy(kernel).to(x.device)
     if not has_units(kernel):
         stationary = [module for module in kernel.modules() if isinstance(module, Stationary)]
         longest = max((float(module.log_lengthscale.detach().mean()) for module in stationary), default=0.0)

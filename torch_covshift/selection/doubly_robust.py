@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_features, as_labels, as_penalties, column_names, like_input
+from ..inputs import Columns, Data, as_features, as_labels, as_penalties, column_names, like_input, require_same_order
 from ..operators import kernel_operator
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient
 from ..state import Model, frozen_copy, saved_as
-from .validation import labelled_rows, make_splits, target_rows, usable_weights
+from .validation import group_count, held_together, labelled_rows, make_splits, target_rows, usable_weights
 
 MOST_DENSE_TARGET_ROWS = 4000
 
@@ -63,6 +63,7 @@ def doubly_robust_path(
     weights: Data,
     *,
     pilot: KernelRidge,
+    groups: Data = None,
     folds: int = 5,
     intercept: bool = True,
     seed: int = 0,
@@ -71,17 +72,21 @@ def doubly_robust_path(
 
     f0 is ``pilot``, cross-fitted, and r its held-out residuals. Up to a constant this is the target risk if either
     the pilot or the ``weights``, q / p at x, are right. ``path(x_new)`` is (len(penalties), q).
+    Survey weights multiply ``weights``. The folds keep ``groups`` (n,), and the copies of a row, together.
     """
+    require_same_order(x, y, weights, groups)
     rows, labels = labelled_rows(x, y)
     label_shape, columns = tuple(as_labels(y, rows).shape[1:]), column_names(x)
     rows, target = rows.double(), target_rows(x_target, rows, columns).double()
     weights, penalties = usable_weights(weights, rows, "weights"), as_penalties(penalties)
     kernel, pilot = frozen_copy(kernel, rows.device), copy.deepcopy(pilot)
     residuals, imputed = torch.empty_like(labels), labels.new_zeros(len(target), labels.shape[1])
-    for kept, held in make_splits(len(rows), min(folds, len(rows)), seed, rows.device):
+    groups = held_together(rows, labels, groups)
+    splits = make_splits(groups, min(folds, group_count(groups)), seed)
+    for kept, held in splits:
         pilot.fit(rows[kept], labels[kept])
         residuals[held] = labels[held] - pilot(rows[held])
-        imputed += pilot(target) / min(folds, len(rows))
+        imputed += pilot(target) / len(splits)
     if intercept:  # the pilot's own intercept is corrected first, which leaves none for the penalised part to carry
         offset = weights @ residuals / weights.sum()
         residuals, imputed = residuals - offset, imputed + offset

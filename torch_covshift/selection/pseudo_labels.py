@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_labels, as_penalties, column_names, positive_number
+from ..inputs import Data, as_labels, as_penalties, column_names, positive_number, require_same_order
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..solvers import Solver
-from .validation import holdout_order, labelled_rows, target_rows
+from .validation import deal_folds, group_count, held_together, labelled_rows, target_rows, usable_weights
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def pseudo_label(
     x_target: Data,
     penalties: Iterable[float] | None = None,
     *,
+    weights: Data = None,
+    groups: Data = None,
     imputation_penalty: float | None = None,
     solver: Solver | None = None,
     intercept: bool = True,
@@ -48,16 +50,20 @@ def pseudo_label(
 
     The defaults are the paper's: candidates (0.1 / n) 2^j up to 1, and 0.1 / n for the imputation.
     ``seed=None`` halves the rows in the order given, which suits only rows that are already shuffled.
+    Both fits take the survey ``weights`` (n,). The halves keep ``groups`` (n,), and the copies of a row, together.
     """
+    require_same_order(x, y, weights, groups)
     rows, labels = labelled_rows(x, y)
     target, count = target_rows(x_target, rows, column_names(x)), len(rows)
     doublings = (0.1 / count * 2**power for power in range(math.ceil(math.log2(10 * count)) + 1))
     penalties = as_penalties(doublings if penalties is None else penalties)
     slight = 0.1 / count if imputation_penalty is None else positive_number(imputation_penalty, "imputation_penalty")
-    order = torch.arange(count, device=rows.device) if seed is None else holdout_order(count, seed, rows.device)
-    first, second = order[: count // 2], order[count // 2 :]
+    weights = usable_weights(weights, rows, "weights")
+    groups = held_together(rows, labels, groups)
+    first = groups < group_count(groups) // 2 if seed is None else deal_folds(groups, 2, seed) == 0
+    second = ~first
     labels = labels.view(as_labels(y, rows).shape)
-    candidates = ridge_path(kernel, rows[first], labels[first], penalties, None, solver, intercept)
+    candidates = ridge_path(kernel, rows[first], labels[first], penalties, weights[first], solver, intercept)
     candidates.state = replace(candidates.state, columns=column_names(x))
-    imputed = KernelRidge(kernel, slight, solver, intercept).fit(rows[second], labels[second])(target)
+    imputed = KernelRidge(kernel, slight, solver, intercept).fit(rows[second], labels[second], weights[second])(target)
     return PseudoLabelSelection(candidates, (candidates(target) - imputed).square().flatten(1).mean(1))

@@ -1,5 +1,6 @@
 """How the state of format 1 becomes today's. It works on names and fields, so no class of that time is kept."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,15 @@ _RENAMED = {
     "ratios:Units": "Scaling",
 }
 
+
+def _with_unknown_error(report: Fields) -> Fields:
+    """The text said "unknown" where the overlap was poor, but the field held a number."""
+    return report | {"target_error": math.nan} if report["shift"] and report["shift"].poor_overlap else report
+
+
 # By the name in format 1: from the fields of that time, already read, to today's.
 _FIELDS: dict[str, Callable[[Fields], Fields]] = {
+    "report:Report": _with_unknown_error,
     "ratios:Units": lambda fields: fields | {"kept": None},
 }
 

@@ -1,0 +1,53 @@
+"""From held-out errors to an estimate of the target's error, and to the rows that the source can vouch for."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..inputs import numbered
+from ..intervals import conformal_radius
+from ..selection.validation import group_sums, holdout_order
+from .extrapolation import Reach
+from .shift import RatioFunction, ratios_at
+
+USUAL_COVERAGE = 0.9
+_COUNTED_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Source rows that were predicted by fits without their groups."""
+
+    rows: Tensor  # (h,): their numbers in the `Source`
+    groups: Tensor  # (n,): the codes of all source rows, as they were held out
+    mass: Tensor  # (h,): survey weights times truncated ratios
+    errors: Tensor  # (h, k), raised by as much as learning the kernel on these rows has flattered them
+    scores: Tensor  # (h, k): each error over its expected size, raised likewise
+    one_at_a_time: bool  # or else in folds
+
+    def root_mean_square(self, mass: Tensor) -> tuple[float, float, float]:
+        """The error with these weights (h,), and the ends of a 90% range for it, in which each group counts once."""
+        from scipy.special import stdtrit
+
+        losses, shares = self.errors.square().mean(1), mass / mass.sum()
+        risk = float(shares @ losses)
+        if not risk > 0:
+            return 0.0, 0.0, 0.0
+        groups = numbered(self.groups[self.rows])
+        freedom = max(1.0, 1 / float(group_sums(shares, groups).square().sum()) - 1)
+        relative_error = float(group_sums(shares * (losses / risk - 1), groups).norm())
+        factor = math.exp(stdtrit(freedom, (1 + USUAL_COVERAGE) / 2) * relative_error / 2)
+        return risk**0.5, risk**0.5 / factor, risk**0.5 * factor
+
+
+def outweighed(held_ratios: Tensor, ratios: Tensor, coverage: float = USUAL_COVERAGE) -> Tensor:
+    """(q,) bool: whether the held-out rows (h,) weigh too little, beside each of ``ratios``, for a finite interval."""
+    return conformal_radius(held_ratios * 0, held_ratios, ratios, coverage).isinf()
+
+
+def share_infinite(target: Tensor, ratio: RatioFunction | None, held_ratios: Tensor, reach: Reach | None) -> float:
+    """The share of the target rows (m, d) whose 90% interval is infinite, from a sample if they are many."""
+    rows = target[holdout_order(len(target), 0, target.device)[:_COUNTED_ROWS]]
+    infinite = outweighed(held_ratios, ratios_at(ratio, rows))
+    return float((infinite if reach is None else infinite | reach.variance(rows).isinf()).double().mean())

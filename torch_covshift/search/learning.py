@@ -1,0 +1,54 @@
+"""A family's kernel as learned on the source, with the noise level and the weights that go with it."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..inputs import numbered
+from ..preprocessing.copies import Source
+from ..preprocessing.labels import label_link
+from ..selection.likelihood import learn_kernel
+from ..selection.validation import group_count, group_sums
+from .families import Family
+
+
+class Learned:
+    """``KernelRidge(kernel, penalty).fit(source.x, labels, precisions)`` is the likeliest fit.
+
+    source: with its rows as the kernel sees them.
+    flexible: whether the noise may vary with x.
+    rows: those to learn from, by default all. The attributes describe all rows in any case.
+    """
+
+    def __init__(
+        self, family: Family, source: Source, flexible: bool, seed: int, rows: Tensor | slice = slice(None)
+    ) -> None:
+        self.family = family
+        self.source = source
+        self.flexible = flexible
+        self.seed = seed
+        self.link = label_link(source.y, family.root)
+        self.labels = self.link(source.y)
+        x, groups = source.x[rows], numbered(source.groups[rows])
+        found = learn_kernel(
+            family.kernel,
+            x,
+            self.labels[rows],
+            weights=source.weights[rows],
+            groups=groups if group_count(groups) < len(x) else None,
+            uneven_noise=flexible,
+            seed=seed,
+        )
+        self.kernel = found.kernel
+        self.noise = found.noise
+        self.penalty = found.penalty * len(x) / len(source.x)
+        # Kish's design effect: m rows that share a part of their noise are worth m / (1 + (m - 1) share) others.
+        sizes = group_sums(source.weights.new_ones(len(source.x)), source.groups)[source.groups]
+        self.design_effects = 1 + (sizes - 1) * found.group_share
+        self.precisions = source.weights / (self.noise(source.x) * self.design_effects)
+
+    def from_rows(self, rows: Tensor) -> "Learned":
+        return Learned(self.family, self.source, self.flexible, self.seed, rows)
+
+    def with_groups(self, groups: Tensor) -> "Learned":
+        return Learned(self.family, replace(self.source, groups=groups), self.flexible, self.seed)
