@@ -21,7 +21,7 @@ from .inputs import (
     require_same_length,
     require_same_order,
 )
-from .runtime.randomness import random_stream
+from .runtime.randomness import uniform_at
 from .runtime.team import ALONE, Team
 
 _BATCH_VALUES = 2**22  # of x and y together, in one batch read from disk or sent to a device
@@ -88,11 +88,11 @@ class Rows:
     ) -> list[tuple[Tensor, Tensor]]:
         """The `sample` of each size, from one pass over the rows. Each holds the smaller ones."""
         most = max(sizes) + 1
-        random = random_stream(seed, "rows")
-        random.bit_generator.advance(self.first)  # type: ignore[attr-defined]
+        places = range(self.first, self.first)
         kept: list[Tensor] = []
         for batch in self:
-            scores, noise = importance(batch), 1 - torch.from_numpy(random.random(len(batch.x))).to(self.device)
+            places = range(places.stop, places.stop + len(batch.x))
+            scores, noise = importance(batch), uniform_at(places, self.count, seed, "rows", self.device)
             best = _highest([scores / noise, scores, batch.x, batch.weights], most)
             kept = _highest([torch.cat(pair) for pair in zip(kept, best)], most) if kept else best
         priority, scores, x, weights = _highest([self.team.gather(part) for part in kept], most)

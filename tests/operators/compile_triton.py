@@ -53,7 +53,7 @@ def check(compiled, arguments, options):
 
 def multiply(profile, radius, dtype, width, outputs, rows=2):
     a = torch.full((rows, width), radius / width**0.5, dtype=torch.float64)
-    TritonOperator(RadialEntries(a, a, dtype, profile)).multiply(torch.ones(rows, outputs))
+    TritonOperator(RadialEntries(a, a, dtype, profile)).launch(torch.ones(rows, outputs))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import connected, fingerprints, first_rows, numbered
-from ..runtime.randomness import random_stream
+from ..runtime.randomness import normal, random_stream
 from .samples import Sample, Samples, totals
 
 SURVEY_ROWS = 4_000  # of each sample. Groups too small to show among these are too many to be memorised
@@ -115,7 +115,7 @@ def without_fine_differences(samples: Samples) -> Samples:
         if source is samples.source.rows:
             source, target = source.clone(), target.clone()
         for rows, variance in ((source, blur), (target, blur + excess)):
-            rows[:, column] += variance.sqrt() * torch.from_numpy(random.standard_normal(len(rows))).to(rows.device)
+            rows[:, column] += variance.sqrt() * normal((len(rows),), random, rows.device)
     return replace(samples, source=replace(samples.source, rows=source), target=replace(samples.target, rows=target))
 
 

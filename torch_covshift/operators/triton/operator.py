@@ -1,6 +1,7 @@
 """Packs rows for the GPU program and cuts a product into launches that fill the card."""
 
 import math
+from collections.abc import Hashable
 from functools import cached_property
 from subprocess import CalledProcessError
 from typing import Any
@@ -12,9 +13,9 @@ from torch.nn.functional import pad
 
 from ...kernels.pairs import LARGEST_EXPONENT
 from ...runtime.team import ALONE, Team
+from ..compiled import CompiledOperator
 from ..entries import RadialEntries
 from ..occupancy import column_slices
-from ..tiled import TiledOperator
 from .pieces import Side, piece_count, split_rows, unit_length
 from .program import radial_product, radial_triangle
 
@@ -30,7 +31,7 @@ _TRIANGLE_COST = 0.55  # half the entries, at 1.1 times the instructions: see te
 _LOG2_E = math.log2(math.e)
 
 
-class TritonOperator(TiledOperator):
+class TritonOperator(CompiledOperator):
     backend = "triton"
     entries: RadialEntries
 
@@ -47,9 +48,21 @@ class TritonOperator(TiledOperator):
             return f"its driver did not build (install gcc and python3-dev): {error}"
         return None
 
-    def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
+    def variant(self, outputs: int) -> Hashable:
+        sizes = _padded(min(outputs, _MOST_OUTPUTS)), _padded(outputs % _MOST_OUTPUTS)  # of the first and last launches
+        entries = self.entries
+        return (
+            entries.working_dtype,
+            entries.profile,
+            self._options["WIDTH"],
+            self._pieces,
+            sizes,
+            self._mirrors(outputs),
+        )
+
+    def launch(self, v: Tensor, team: Team = ALONE) -> Tensor:
         product = v.new_zeros(len(self._left.rows), v.shape[1], dtype=torch.float64)
-        for first in range(0, v.shape[1] if self.shape.numel() else 0, _MOST_OUTPUTS):
+        for first in range(0, v.shape[1], _MOST_OUTPUTS):
             group = slice(first, first + _MOST_OUTPUTS)
             self._add_product(v[:, group].detach().T.to(self.entries.working_dtype), product[:, group], team)
         return product[: self.shape[0]] * (self._polynomial[0] if len(self._polynomial) == 1 else 1)
@@ -57,9 +70,8 @@ class TritonOperator(TiledOperator):
     def cost(self, outputs: int) -> float:
         width, launches = self.entries.a.shape[1], -(-outputs // _MOST_OUTPUTS)
         entry = 20 + 0.4 * self._pieces * width if self._pieces else (30 + 5 * width) * self.slowdown
-        return self.shape.numel() * (
-            _TRIANGLE_COST * entry if self._mirrors(outputs) else launches * entry + 2 * outputs
-        )
+        each = _TRIANGLE_COST * entry if self._mirrors(outputs) else launches * entry + 2 * outputs
+        return self.shape.numel() * each
 
     def _add_product(self, v: Tensor, product: Tensor, team: Team) -> None:
         """For v of shape (k, m), with k at most `_MOST_OUTPUTS`."""
