@@ -76,6 +76,15 @@ def test_repeated_rows_change_nothing():
     assert twice.penalty == pytest.approx(once.penalty, rel=1e-4)  # which gives the same fit
 
 
+def test_rows_that_are_equal_by_chance_each_count():
+    random = np.random.default_rng(0)
+    x = np.arange(600) % 6
+    y = random.random(600) < 0.15 + 0.7 * (x > 2)
+    learned = learn_kernel(RBF(), x, y)
+    found = cs.KernelRidge(learned.kernel, learned.penalty).fit(x, y).predict([0, 5])
+    np.testing.assert_allclose(found, [0.15, 0.85], atol=0.08)
+
+
 def test_a_weight_counts_as_that_many_copies_and_zero_as_no_row():
     x, y = rows(60, 3).split([2, 1], 1)
     counts = torch.arange(60) % 4

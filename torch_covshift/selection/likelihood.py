@@ -17,13 +17,13 @@ from ..inputs import (
     as_labels,
     as_weights,
     first_rows,
-    merge_copies,
     positive_integer,
     require_same_order,
 )
 from ..kernels.base import as_kernel, own_copy
 from ..kernels.pairs import Pairs, diagonal
 from ..kernels.stationary import Stationary
+from ..preprocessing.copies import groups_with_copies
 from ..preprocessing.labels import label_link
 from ..ratios.samples import totals
 from ..runtime.precision import full_precision
@@ -83,7 +83,7 @@ def learn_kernel(
 
     Args:
         kernel: the start. Every parameter that requires a gradient is learned, on a copy.
-        x: (n, d) rows. Those repeated with their labels count once.
+        x: (n, d) rows. Those repeated with their labels count once, unless chance explains that.
         y: (n,) or (n, k) labels.
         weights: (n,) survey weights; ones by default. A row below their upper quartile counts as that much
             noisier, and none counts for more than one observation.
@@ -118,8 +118,7 @@ def _observations(
 ) -> tuple[Observations, float]:
     """The rows to learn from, in random order, and how much weight in a fit stands for a precision of 1."""
     kept = weights.nonzero()[:, 0]
-    both = torch.cat([x[kept], y[kept]], 1)
-    copies = merge_copies(both)  # they would pass for proof that there is no noise
+    copies = groups_with_copies(x[kept], y[kept], kept)  # they would pass for proof that there is no noise
     count = int(copies.max()) + 1
     mass = totals(weights[kept], copies, count)
     precisions = (mass / mass.sort().values[count * 3 // 4]).clamp(1e-12, 1)
