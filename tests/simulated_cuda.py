@@ -94,10 +94,9 @@ class _Card(TorchFunctionMode):
             return self._move(*args, **kwargs)
         if name == "__deepcopy__":  # its memo holds unrelated tensors
             return self._placed(function(*args), _on_card(args[0]))
-        if name == "grad":  # autograd's engine runs outside this mode, so its work is not checked
-            gradients = function(*args, **kwargs)
-            return tuple(self._placed(gradient, _on_card(source)) for gradient, source in zip(gradients, args[1]))
-        if name in ("_parse_to", "backward"):
+        if name in ("grad", "backward"):
+            return self._differentiate(function, args, kwargs)
+        if name == "_parse_to":
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and on_card:
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
@@ -121,6 +120,21 @@ class _Card(TorchFunctionMode):
         if on_card and name in _ENTRY_FUNCTIONS and result.ndim >= 2:
             self.entries[result.dtype] += result.numel()
         return self._placed(result, True) if on_card else result
+
+    def _differentiate(self, function, args, kwargs):
+        """torch's own derivatives run outside this mode. Those written in Python come back into it."""
+        node = torch.autograd.function.BackwardCFunction
+        apply, on_card = node.apply, any(map(_on_card, _tensors(args[0])))
+
+        def apply_on_card(context, *cotangents):
+            with mock.patch.object(node, "apply", apply):
+                self._placed(cotangents, True)
+                with self:
+                    return apply(context, *cotangents)
+
+        with mock.patch.object(node, "apply", apply_on_card if on_card else apply):
+            gradients = function(*args, **kwargs)
+        return gradients and tuple(self._placed(each, _on_card(source)) for each, source in zip(gradients, args[1]))
 
     def _move(self, tensor, *args, copy=False, memory_format=torch.preserve_format, **kwargs):
         options = [*args, *kwargs.values()]
