@@ -10,7 +10,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/dev.installed
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal --simulated-cuda
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.reference import relative_error
-from tests.simulated_cuda import CUDA, simulated_cuda
+from tests.simulated_cuda import CONSUMER, CUDA, DATA_CENTRE, simulated_cuda
 from torch_covshift.linalg import blas
 
 
@@ -50,3 +50,12 @@ def test_long_float32_sums_on_a_card_are_off_by_about_one_rounding(shape):
         product, square = blas.matmul(a.to(CUDA), b.to(CUDA)).cpu(), blas.gram(a.to(CUDA)).cpu()
     for found, expected in (product, a.double() @ b.double()), (square, a.double() @ a.double().T):
         assert found.shape == expected.shape and (found - expected).norm() <= 2e-7 * expected.norm()
+
+
+@pytest.mark.parametrize(("card", "most"), [(CONSUMER, 1e-7), (DATA_CENTRE, 3.5e-7)], ids=["consumer", "data centre"])
+def test_sums_that_cancel_are_closest_where_float64_is_slow(card, most):
+    a, b = normal(200, 5001).float(), normal(5001, 2, seed=1).float()
+    with simulated_cuda(card=card):
+        left, right = a.to(CUDA), b.to(CUDA)
+        found = blas.summed_closely(left, right).cpu(), blas.summed_closely(right.T, left.T).cpu().T
+    assert all(relative_error(product, a.double() @ b.double()) < most for product in found)

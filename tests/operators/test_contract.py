@@ -42,7 +42,7 @@ class OneOfSeven:
     share = Team.share
 
     def __init__(self, process):
-        self.process = self.rank = process
+        self.process = process
 
 
 def rational(alpha, lengthscale):

@@ -17,6 +17,7 @@ from torch_covshift.kernels import RBF, RationalQuadratic
 from torch_covshift.operators import occupancy
 from torch_covshift.operators.entries import KernelEntries, RadialEntries
 from torch_covshift.operators.keops import KeopsOperator
+from torch_covshift.operators.keops import operator as keops_operator
 from torch_covshift.operators.keops.pairs import Layout
 from torch_covshift.operators.keops.toolchain import column_sums
 
@@ -58,6 +59,18 @@ def test_chunk_mode_is_off(normal):
     entries = KernelEntries(x, x, x.dtype, RationalQuadratic([10.0] * 100))
     reduction = column_sums(Layout(1).matrix(entries, slice(None), slice(None)))
     assert reduction.callfun.optional_flags["enable_chunks"] == 0
+
+
+def test_sums_are_compensated_where_float64_is_slow(normal, monkeypatch):
+    x, v = torch.zeros(100_000, 3), normal(100_000, 1, dtype=torch.float32).cpu().abs()
+    v[len(v) // 2 :] *= -1  # so that partial sums are far larger than the total
+
+    def error(slowdown):
+        monkeypatch.setattr(keops_operator, "slowdown", lambda dtype, device: slowdown)
+        return float((kernel_operator(RBF(), x[:2], x, backend="keops").multiply(v)[0] - v.double().sum()).abs())
+
+    with torch.no_grad():
+        assert error(64) < 1e-4 and error(64) < error(2) / 3
 
 
 def test_threads_share_a_formula(normal):

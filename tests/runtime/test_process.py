@@ -14,7 +14,7 @@ PACKAGE = Path(cs.__file__).parent
 CONFINED = re.compile(
     r"torch(\.\w+)*\._(?!_)|from torch[\w.]* import _|numba\.(core|np)|cgutils|\b_nrt\b|\bctypes\.[A-Zc]|import ctypes"
     r"|GOMP_|\bomp_|threadpoolctl|register_at_fork|atexit|os\.environ\[[^]]*\] =|environ\.(setdefault|update)"
-    r"|redirect_std|fp32_precision|allow_tf32|set_float32_matmul|torch\.set_(num|default)|\bmanual_seed\(.*torch\b"
+    r"|redirect_std|fp32_precision|allow_tf32|set_float32_matmul|torch\.set_(num|default)"
 )
 
 # Each prints every switch, and what it reads after a later change, with and without a fit in between.

@@ -16,7 +16,6 @@ from ..runtime.precision import full_precision
 from ..state import saved_as
 from .pairs import Block, Pairs, Transform, diagonal
 from .positive import PositiveArguments
-from .positive import log_parameter as log_parameter
 
 Kind = TypeVar("Kind", bound="Kernel")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.process import serial_blas
+from ..runtime.rates import slowdown
 from ..runtime.threads import in_parallel, split, thread_count
 
 READ_COST = 25  # reading a float32 from main memory takes as long as this many flops of a large product
@@ -15,6 +16,8 @@ GRAM_PART = 2**14  # terms that `gram` sums in the working precision
 _SMALL_FLOPS = 2e7  # fewer take less time than limiting the BLAS and waking threads
 _GRAM_BLOCKS = 4  # threads that may always have a Gram matrix of their own; more only where `a` is larger than those
 _SHORT_SUM = 256  # terms: a float32 sum of so few is off by about one rounding
+_SHORTEST_SUM = 16  # terms: where signs cancel, such a sum is off by about as much as the terms themselves are
+_MOST_CLOSE_COLUMNS = 8  # for more, writing out so many partial sums would take longer than reading the matrix
 _MOST_PARTIAL_SUMS = 2**24  # held at once
 
 
@@ -23,7 +26,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     (n, inner), k = a.shape, b.shape[1]
     flops = max(2 * n * inner * k, READ_COST * max(a.numel(), b.numel()))
     if a.device.type != "cpu":
-        return in_short_sums(a, b)
+        return _in_short_sums(a, b, _SHORT_SUM, a.dtype)
     if flops < _SMALL_FLOPS:
         return a @ b
     left, right, threads = a.numpy(), b.numpy(), thread_count(flops)
@@ -39,23 +42,32 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return product
 
 
-def in_short_sums(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b by torch, with the long float32 sums of a GPU cut into short ones that are then added in a tree.
+def summed_closely(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b by torch, as float64. On a GPU, float32 sums are short, and so add little to the rounding of their terms.
+
+    Where float64 is slow they are very short, which can spare a solver its check in float64.
+    """
+    shortest = slowdown(torch.float64, a.device) > 2 and min(len(a), b.shape[1]) <= _MOST_CLOSE_COLUMNS
+    return _in_short_sums(a, b, _SHORTEST_SUM if shortest else _SHORT_SUM, torch.float64)
+
+
+def _in_short_sums(a: Tensor, b: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """a @ b by torch. On a GPU, float32 sums are cut into pieces of ``length``, which are added in ``dtype``.
 
     The BLAS of a CPU sums in blocks by itself. A GPU's may add thousands of terms in turn, and lose a digit or two.
     A product that is wide both ways is left as it is: cutting it would cost more than the arithmetic.
     """
     (n, inner), k = a.shape, b.shape[1]
     wide = min(n, k) > _SHORT_SUM // 4 and inner < max(n, k)
-    if a.device.type == "cpu" or a.dtype != torch.float32 or inner < 2 * _SHORT_SUM or n * k == 0 or wide:
-        return a @ b
-    whole = inner - inner % _SHORT_SUM
-    left = a[:, :whole].unflatten(1, (-1, _SHORT_SUM)).transpose(0, 1)
-    right = b[:whole].unflatten(0, (-1, _SHORT_SUM))
-    total = a[:, whole:] @ b[whole:]
+    if a.device.type == "cpu" or a.dtype != torch.float32 or inner < 2 * length or n * k == 0 or wide:
+        return (a @ b).to(dtype)
+    whole = inner - inner % length
+    left = a[:, :whole].unflatten(1, (-1, length)).transpose(0, 1)
+    right = b[:whole].unflatten(0, (-1, length))
+    total = (a[:, whole:] @ b[whole:]).to(dtype)
     step = max(1, min(_MOST_PARTIAL_SUMS, max(a.numel(), b.numel())) // (n * k))
     for pair in zip(left.split(step), right.split(step)):
-        total += torch.bmm(*pair).sum(0)
+        total += torch.bmm(*pair).sum(0, dtype=dtype)
     return total
 
 
@@ -72,7 +84,7 @@ def gram(a: Tensor) -> Tensor:
     if a.device.type != "cpu" or rank * rank * length < _SMALL_FLOPS:
         total = a.new_zeros(rank, rank, dtype=torch.float64)
         for part in a.split(GRAM_PART, 1):
-            total += in_short_sums(part, part.T)
+            total += _in_short_sums(part, part.T, _SHORT_SUM, a.dtype)
         return total
     array = a.numpy()
     threads = min(thread_count(rank * rank * length), max(_GRAM_BLOCKS, length // rank))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..linalg.blas import READ_COST, matmul
+from ..linalg.blas import READ_COST, matmul, summed_closely
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from .base import EVERYTHING, Index, KernelOperator
@@ -49,7 +49,7 @@ class SumOperator(KernelOperator):
 
 
 class _LinearTimeOperator(KernelOperator):
-    """So cheap that it works in float64, is differentiated as it stands, and is left to one rank."""
+    """So cheap that it works in float64, is differentiated as it stands, and is left to one process."""
 
     def __init__(self, x: Tensor, z: Tensor, dtype: torch.dtype) -> None:
         super().__init__(x, z, dtype)
@@ -115,7 +115,8 @@ class StoredOperator(KernelOperator):
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
         rows, product = team.share(self.shape[0]), v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
-        product[rows] = matmul(self.matrix[rows], v.to(self.dtype))
+        multiply = matmul if self.device.type == "cpu" else summed_closely
+        product[rows] = multiply(self.matrix[rows], v.to(self.dtype))
         return product
 
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..linalg.blas import in_short_sums
+from ..linalg.blas import summed_closely
 from ..runtime.memory import free_bytes
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
@@ -49,9 +49,9 @@ class TiledOperator(EntryOperator):
         v = v.to(self.entries.working_dtype)
         for rows, columns in list(self.tiles(team, self.symmetric))[team.process :: team.size]:
             tile = self.entries.tile(rows, columns)
-            product[rows] += in_short_sums(tile, v[columns])
+            product[rows] += summed_closely(tile, v[columns])
             if self.symmetric and rows != columns:
-                product[columns] += in_short_sums(v[rows].T, tile).T
+                product[columns] += summed_closely(v[rows].T, tile).T
         return product
 
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:

@@ -33,6 +33,18 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+# torch's global generators
+
+
+@contextmanager
+def seeded_generator(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the device's global generator for the block, and then restore it. Dropout has no generator of its own."""
+    on_card = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_card else []):
+        (torch.cuda.default_generators[device.index] if on_card else torch.default_generator).manual_seed(seed)
+        yield
+
+
 # Numba
 
 WITHOUT_REFERENCE_COUNTS = {"_nrt": False}  # an option of njit, for loops that allocate nothing

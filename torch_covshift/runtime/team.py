@@ -33,8 +33,6 @@ class Team:
         """This process's number in the group, which torch.distributed calls its rank."""
         return 0 if self.group is None else dist.get_rank(self.group)
 
-    rank = process
-
     @property
     def size(self) -> int:
         return 1 if self.group is None else dist.get_world_size(self.group)

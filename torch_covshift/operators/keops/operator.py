@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...kernels import RBF
+from ...runtime.rates import slowdown
 from ...runtime.team import ALONE, Team
 from ..base import EVERYTHING
 from ..compiled import CompiledOperator
@@ -19,6 +20,7 @@ from .pairs import Layout
 from .toolchain import column_sums, finds_cuda, missing_part, sum_over_columns
 
 _OUTPUT_COUNTS = (1, 4, 16, 32)  # each is compiled apart, so others are padded; more would not fit in registers
+_MOST_COMPENSATED_OUTPUTS = 4  # each costs three more instructions an entry
 _BLOCK = 192  # the threads that KeOps starts together, and the columns that they load at once
 # Flops for one entry, from the instructions of the compiled code, at two flops an instruction.
 _FORMULA_COST = 40
@@ -69,7 +71,7 @@ class KeopsOperator(CompiledOperator):
         for part, out in zip(v.to(self.entries.working_dtype).split(most, 1), product.split(most, 1)):
             count = _padded_count(part.shape[1])
             terms = matrix * layout.across(pad(part, (0, count - part.shape[1])), zeros=True)
-            sums = sum_over_columns(terms, self.device).view(layout.slices, -1, count)
+            sums = sum_over_columns(terms, self.device, self._compensates(count)).view(layout.slices, -1, count)
             out.copy_(sums[:, : self.shape[0], : part.shape[1]].sum(0, dtype=torch.float64))
         return product
 
@@ -77,6 +79,11 @@ class KeopsOperator(CompiledOperator):
         most = _OUTPUT_COUNTS[-1]
         counts = _padded_count(min(outputs, most)), _padded_count(outputs % most or most)
         return self._formula, self.entries.working_dtype, self._slices > 1, counts
+
+    def _compensates(self, outputs: int) -> bool:
+        """Where float64 is slow, closer float32 sums can spare a solver its check in float64."""
+        slow = slowdown(torch.float64, self.device) > 2
+        return slow and self.entries.working_dtype == torch.float32 and outputs <= _MOST_COMPENSATED_OUTPUTS
 
     @cached_property
     def _formula(self) -> str:

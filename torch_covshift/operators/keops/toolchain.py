@@ -28,19 +28,20 @@ def lazy_tensor() -> Any:
     return LazyTensor
 
 
-def column_sums(terms: Any) -> Any:
-    """The reduction sum_j terms_ij, not yet run: in blocks that are added in float64, with correct rounding.
+def column_sums(terms: Any, compensated: bool = False) -> Any:
+    """The reduction sum_j terms_ij, not yet run, with correctly rounded arithmetic.
 
-    Chunk mode is off. On a GPU it reads wide variables in pieces, and overwrites the formula's other parameters.
+    Blocks of terms are added in float64. If ``compensated``, Kahan's scheme stays in the terms' dtype, and rounds less.
+    Chunk mode is off: on a GPU it reads wide variables in pieces, and overwrites the formula's other parameters.
     """
-    options = {"dtype_acc": "float64", "use_fast_math": False, "enable_chunks": False}
-    return terms.sum_reduction(terms.nbatchdims + 1, call=False, **options)
+    scheme = {"sum_scheme": "kahan_scheme"} if compensated else {"dtype_acc": "float64"}
+    return terms.sum_reduction(terms.nbatchdims + 1, call=False, use_fast_math=False, enable_chunks=False, **scheme)
 
 
-def sum_over_columns(terms: Any, device: torch.device) -> Tensor:
+def sum_over_columns(terms: Any, device: torch.device, compensated: bool) -> Tensor:
     """Run `column_sums` on the device."""
-    reduction = column_sums(terms)
-    key = (reduction.formula, terms.nbatchdims, terms.dtype, device)
+    reduction = column_sums(terms, compensated)
+    key = (reduction.formula, terms.nbatchdims, terms.dtype, device, compensated)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # KeOps runs on the default stream, whichever is current
     with (
