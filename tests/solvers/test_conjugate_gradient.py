@@ -141,10 +141,11 @@ def test_one_or_two_rows_fit(count, kernel, width, monkeypatch):
         assert reference.relative_error(found, expected) < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:KeOps cannot run")
 def test_a_consumer_card_makes_no_full_pass_in_float64(monkeypatch):
     """Rounding falls as 1 / (penalty sqrt(n)), so a fit of a million rows has less than this one."""
     monkeypatch.setattr("torch_covshift.operators.tiled._DEVICE_TILE_SIDE", 1024)  # quicker on the host, as accurate
-    x, y, weights, _ = reference.problem(17_000, 8, dtype=torch.float32)
+    x, y, weights, _ = reference.problem(21_000, 8, dtype=torch.float32)
     with simulated_cuda(card=CONSUMER) as card:
         model = cs.KernelRidge(RBF(8**0.5), 1e-6).fit(x, y, weights, device=CUDA)
         coefficients, bias = model.coefficients.cpu(), model.bias.cpu()

@@ -5,8 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -138,8 +137,7 @@ class Warped(Kernel):
         return pairs.mapped(self.transform).evaluate(self.kernel)
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """scale * leaf(g(x), g(z)), where g applies the ``transforms`` in order."""
 
     leaf: nn.Module
@@ -161,9 +159,9 @@ def terms(kernel: nn.Module) -> list[Term]:
     if is_plain(kernel, Sum):
         return [term for part in kernel.kernels for term in terms(part)]
     if is_plain(kernel, Scaled):
-        return [replace(term, scalings=(kernel, *term.scalings)) for term in terms(kernel.kernel)]
+        return [term._replace(scalings=(kernel, *term.scalings)) for term in terms(kernel.kernel)]
     if is_plain(kernel, Warped):
-        return [replace(term, transforms=(kernel.transform, *term.transforms)) for term in terms(kernel.kernel)]
+        return [term._replace(transforms=(kernel.transform, *term.transforms)) for term in terms(kernel.kernel)]
     return [Term(kernel)]
 
 

@@ -32,7 +32,9 @@ class Profile:
         s = pairs.sqrt(squared) if self.root else squared
         if len(self.coefficients) > 1:  # the polynomial of a huge s would outweigh the floor under its exponential
             s = pairs.at_most(s, LARGEST_EXPONENT[s.dtype if isinstance(s, Tensor) else pairs.x.dtype])
-        value = pairs.exp_minus(s)
+            value = (-s).exp()
+        else:
+            value = pairs.exp_minus(s)
         if self.coefficients != (1.0,):
             polynomial: Block = self.coefficients[-1]
             for coefficient in self.coefficients[-2::-1]:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -23,7 +22,7 @@ def leaves(kernel: nn.Module) -> list[Term]:
     for term in terms(kernel):
         if is_plain(term.leaf, Product):
             inner = [leaf for factor in term.leaf.kernels for leaf in leaves(factor)]
-            found += [replace(leaf, transforms=term.transforms + leaf.transforms) for leaf in inner]
+            found += [leaf._replace(transforms=term.transforms + leaf.transforms) for leaf in inner]
         else:
             found.append(term)
     return found

@@ -111,9 +111,8 @@ def _term_operators(
     warped = any(leaf.transforms for leaf in leaves(kernel))
     mapper = Mapper(_widened(x, z, dtype) if warped else Pairs(x, z))
     fused = backend == "fused" or (backend == "auto" and _fused_pays(len(x) * len(z), x.device))
-    sources = x, z, *learnable_tensors(kernel).values()
     # Apart, RBF and Matern terms have a much faster gradient.
-    apart = not fused or (torch.is_grad_enabled() and any(source.requires_grad for source in sources))
+    apart = not fused or len(found) == 1 or _records_gradients(kernel, x, z)
     parts: list[tuple[Tensor | float, KernelOperator]] = []
     for group in [[term] for term in found] if apart else stationary_groups(found):
         if len(group) > 1:
@@ -127,6 +126,10 @@ def _term_operators(
                 leaf, pairs = without_transforms([Term(leaf, transforms=term.transforms)], mapper)
             parts.append((term.scale, _leaf_operator(leaf, pairs, dtype, backend, fused)))
     return parts
+
+
+def _records_gradients(kernel: nn.Module, x: Tensor, z: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(part.requires_grad for part in (x, z, *learnable_tensors(kernel).values()))
 
 
 def _widened(x: Tensor, z: Tensor, dtype: torch.dtype) -> Pairs:
