@@ -8,11 +8,12 @@ from torch.utils.data import DataLoader
 
 from tests import reference
 from tests.reference import array, relative_error
-from tests.simulated_cuda import CUDA, simulated_cuda
-from torch_covshift import kernel_operator
+from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
+from torch_covshift import KernelRidge, kernel_operator
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
-from torch_covshift.operators import choose
+from torch_covshift.operators import choose, compiled
 from torch_covshift.operators.entries import RadialEntries
+from torch_covshift.solvers import ConjugateGradient
 
 
 def entries(rows, width, profile=RBF.profile):
@@ -55,6 +56,20 @@ def test_cuda_takes_keops_for_large_narrow_products(rows, width, nu, expected, k
 def test_cuda_takes_triton_in_silence_where_keops_cannot_compile(rows, width, nu, expected, keops_fault):
     keops_fault("it finds no CUDA libraries", triton_compiles=True)
     assert choose.automatic_backend(entries(rows, width, Matern(nu).profile), CUDA) == expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for Triton's compiler")
+def test_a_fit_without_the_cuda_toolkit_runs_on_checked_triton_programs(keops_fault, monkeypatch):
+    keops_fault("it finds no CUDA libraries", triton_compiles=True)
+    monkeypatch.setattr(choose, "_FEWEST_KEOPS_PAIRS", 200**2)
+    monkeypatch.setattr(compiled, "_FAULTS", {})
+    x, y, weights, query = reference.problem(200, dtype=torch.float32)
+    with simulated_cuda(card=CONSUMER):
+        model = KernelRidge(RBF(), 1e-3, ConjugateGradient()).fit(x, y, weights, device=CUDA)
+        assert relative_error(model.predict(query), reference.ridge(reference.rbf(), x, y, query, 1e-3, weights)) < 1e-3
+    assert {(backend, device, fault) for (backend, device, _), fault in compiled._FAULTS.items()} == {
+        ("triton", CUDA, None)
+    }
 
 
 def test_cuda_takes_tiles_with_one_warning_where_nothing_compiles(keops_fault):

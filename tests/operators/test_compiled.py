@@ -7,7 +7,8 @@ from tests import reference
 from tests.reference import array, relative_error
 from torch_covshift import kernel_operator
 from torch_covshift.kernels import RBF
-from torch_covshift.operators import compiled
+from torch_covshift.kernels.bases import Waves
+from torch_covshift.operators import build_operator, compiled
 from torch_covshift.operators.fused import FusedOperator
 
 
@@ -70,3 +71,19 @@ def test_the_other_fused_loops_are_checked_too(loop, monkeypatch):
         block, twice = matrix.block(), matrix.multiply_twice(z, weights, x)
     assert relative_error(block, expected) < 1e-12
     assert relative_error(twice, expected.T @ (array(weights)[:, None] * (expected @ array(z) - array(x)))) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("place", "far"), [(0, 1e30), (-1, 1e3), (slice(100), 30.0), (slice(100, None), 1e12)])
+@pytest.mark.parametrize("waves", [False, True])
+@torch.no_grad()
+def test_wild_rows_raise_no_false_alarm(waves, place, far, dtype):
+    """The check reads the first rows, which may need another precision than the rest. Its warning is an error here."""
+    x, _, weights, _ = reference.problem(400, dtype=dtype)
+    x[place] *= far
+    kernel, z = (Waves(torch.zeros(3)), reference.problem(300, 4)[0]) if waves else (RBF(), x)
+    matrix = build_operator(kernel, x, z, dtype, "fused")
+    v = z.double().cos()
+    results = matrix.block(), matrix.multiply(v), matrix.multiply_twice(v, weights.double(), v[:1])
+    assert all(result.isfinite().all() for result in results) and not any(compiled._FAULTS.values())
+    assert results[0].abs().max() < 1.001

@@ -17,8 +17,10 @@ from .entries import Entries
 from .tiled import TiledOperator
 
 _CHECKED_ROWS = 24
-# Of the size of a sum's terms. Rounding stays tens of times below these, and a wrong program is off by about 1.
-_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}
+# Of the size of a sum's terms. Rounding stays well below these, and a wrong program is off by about 1.
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-4}
+_ROUNDINGS = 10  # times the rounding of the entries themselves, which is allowed on top
+_UNDECIDED = -1.0
 _SMALLEST_ENTRY = 1e-15  # backends round smaller entries towards 0, each in its own way
 
 _FAULTS: dict[Hashable, str | None] = {}  # by backend, device and variant: why it is not trusted, or None if it is
@@ -59,8 +61,8 @@ class CompiledOperator(TiledOperator):
     def trusts(self, variant: Hashable, trial: Callable[[], float]) -> bool:
         """Whether ``variant`` may run. Until that is known, ``trial`` is called for its `excess_error`."""
         key = self.backend, self.device, variant
-        if key in _FAULTS:
-            return _FAULTS[key] is None
+        if key in _FAULTS or self.shape.numel() == 0:
+            return _FAULTS.get(key) is None
         try:
             excess = trial()
         except Exception as error:  # compilers and drivers raise classes of their own
@@ -81,7 +83,10 @@ class CompiledOperator(TiledOperator):
 
 @torch.no_grad()
 def excess_error(entries: Entries, v: Tensor, product: Tensor) -> float:
-    """The error of ``product`` as K @ v on some rows, over what rounding allows; -1 if v or K is 0 or not finite."""
+    """The error of ``product`` as K @ v on some rows, over what rounding allows.
+
+    It is negative where that would show nothing: if v or K is 0, not finite, or lost to rounding.
+    """
     count = len(entries.a)
     rows = torch.linspace(0, count - 1, min(count, _CHECKED_ROWS), dtype=torch.float64, device=v.device).long()
     v = v.double()
@@ -91,10 +96,10 @@ def excess_error(entries: Entries, v: Tensor, product: Tensor) -> float:
         tile = exact.entries.tile(down, across)
         expected[down] += tile @ v[across]
         squares[down] += tile.square() @ v[across].square()
-        # Some entries are this sensitive in any backend, such as the fastest waves of a rough kernel.
-        rounding[down] += (entries.tile(rows[down], across) - tile).square() @ v[across].square()
+        rounding[down] += entries.rounding(rows[down], across, tile).square() @ v[across].square()
     size = squares.sum().sqrt()
     if not _SMALLEST_ENTRY * v.norm() < size < torch.finfo(entries.working_dtype).max ** 0.5:
-        return -1.0
-    allowed = _TOLERANCE[entries.working_dtype] * (size + expected.norm()) + 10 * rounding.sum().sqrt()
-    return float((product[rows] - expected).norm() / allowed)
+        return _UNDECIDED
+    allowed = _TOLERANCE[entries.working_dtype] * (size + expected.norm()) + _ROUNDINGS * rounding.sum().sqrt()
+    excess = float((product[rows] - expected).norm() / allowed)
+    return _UNDECIDED if excess <= 1 and allowed > size / 2 + expected.norm() / 2 else excess

@@ -1,6 +1,7 @@
 """A kernel matrix ready for a backend: two sets of rows, and the rule that turns a pair of them into an entry."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -37,6 +38,17 @@ class Entries:
 
     def transposed(self) -> Self:
         return dataclasses.replace(self, a=self.b, b=self.a)
+
+    def corner(self, size: int) -> Self:
+        """The first rows and columns, without gradients. They keep the working dtype of the whole."""
+        a, b = self.a[:size].detach(), self.b[:size].detach()
+        corner = dataclasses.replace(self, a=a, b=b, dtype=self.working_dtype)
+        vars(corner)["working_dtype"] = self.working_dtype
+        return corner
+
+    def rounding(self, rows: Tensor, columns: slice, exact: Tensor) -> Tensor:
+        """How far from its ``exact`` values any backend may put this block, by working in the working dtype."""
+        return self.tile(rows, columns) - exact
 
     @property
     def working_dtype(self) -> torch.dtype:
@@ -173,6 +185,11 @@ class WaveEntries(Entries):
         a, b = (rows.detach()[:: len(rows) // 256 + 1] for rows in (self.a, self.b))
         turns = (b.square() @ a.square().mean(0)).median().sqrt()
         return self.dtype if turns < _LARGEST_FLOAT32_COORDINATE / 10 else torch.float64
+
+    def rounding(self, rows: Tensor, columns: slice, exact: Tensor) -> Tensor:
+        """A wave of very many turns has no digits left for its phase."""
+        turns = self.a[rows].abs().double() @ self.b[columns].abs().double().T
+        return (math.tau * torch.finfo(self.working_dtype).eps * turns).clamp_max(2)
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         return cosine(a.to(self.working_dtype) @ b.to(self.working_dtype).T)

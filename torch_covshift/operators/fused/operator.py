@@ -1,6 +1,5 @@
 """Packs rows for the compiled loops and spreads their work over threads."""
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from functools import cached_property
@@ -71,10 +70,9 @@ class FusedOperator(CompiledOperator):
 
     def _corner(self, outputs: int) -> tuple["FusedOperator", Tensor]:
         """This very program on the first few rows and columns, and vectors to try it on."""
-        a, b = (side[:_TRIAL_ROWS].detach() for side in (self.entries.a, self.entries.b))
         cut = self._program._replace(a=self._program.a[:_TRIAL_ROWS], b=self._program.b[:_TRIAL_ROWS])
-        corner = FusedOperator(dataclasses.replace(self.entries, a=a, b=b), cut)
-        return corner, torch.from_numpy(random_stream(0, "trial").standard_normal((len(b), outputs)))
+        corner = FusedOperator(self.entries.corner(_TRIAL_ROWS), cut)
+        return corner, torch.from_numpy(random_stream(0, "trial").standard_normal((corner.shape[1], outputs)))
 
     def launch(self, v: Tensor, team: Team = ALONE) -> Tensor:
         threads = thread_count(self.cost(v.shape[1]) / team.size)
