@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ..linalg.blas import READ_COST
-from ..runtime.rates import slowdown
+from ..runtime.rates import slowdown, throughput
 
 # Where conjugate gradients overtake a dense factor for one output: timed on the CPU, and estimated for CUDA.
 MOST_DENSE_ROWS = {"cpu": 1500, "cuda": 8000}
@@ -30,6 +30,11 @@ _CONDITION_BASE, _CONDITION_SLOPE = (
     0.3,
     1.2,
 )  # timed: the condition number, from the eigenvalue left out over the damping
+
+_FEWEST_CERTIFIED_ROWS = 50_000  # timed: on fewer, finding that the rank is not low would add over 5% to the fit
+_PRODUCTS_OF_A_FIT = 8  # timed: a smooth kernel, with its preconditioner and its float64 check
+_CERTIFIED_PASSES = 14  # timed: over all rows and centres, counting those over the leading centres for less
+_CERTIFIED_CUBES = 5  # timed: flops for each cubed centre, to grow the centres and the preconditioner
 
 _FEATURE_ITERATIONS = 10  # that a leverage sample usually takes
 _GRAM_FLOPS = 1.2  # for each row and squared feature: 1 for the symmetric product, and the rest timed
@@ -121,3 +126,18 @@ class FeatureCosts:
     def _outer_product(self, dtype: torch.dtype) -> float:
         per_feature = self.features * (_GRAM_FLOPS + _WHITENING_FLOPS * self.whitened) + _FEATURE_ENTRY_COST
         return self.product(dtype, 0) + self.features * per_feature * slowdown(dtype, self.device)
+
+
+def most_certified_centers(
+    count: int, columns: int, entry_cost: Callable[[torch.dtype, int], float], device: torch.device
+) -> int:
+    """Up to how many centres a certified fit costs less than conjugate gradients; 0 for too few rows.
+
+    entry_cost: of one kernel entry in a product with so many columns, in a precision.
+    """
+    if count < _FEWEST_CERTIFIED_ROWS * max(1.0, throughput(device)) ** (1 / 3):
+        return 0
+    budget = _PRODUCTS_OF_A_FIT * count**2 * (entry_cost(torch.float32, 0) + entry_cost(torch.float32, 2 * columns)) / 4
+    per_center = _CERTIFIED_PASSES * count * entry_cost(torch.float64, 2 * columns)
+    cubic = _CERTIFIED_CUBES * slowdown(torch.float64, device)
+    return int(min(budget / per_center, (budget / cubic) ** (1 / 3)))
