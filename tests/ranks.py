@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
-from torch_covshift.operators import build_operator, choose
+from torch_covshift.operators import choose
 from torch_covshift.runtime.team import Team
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
 
@@ -65,12 +65,13 @@ def badly_scaled(x, y, weights, query, group):
 
 
 def mixed_backends(x, y, weights, query, group):
-    """Each process finds another backend best, as when only some machines have the CUDA toolkit."""
-    everything, team = torch.cat([data()[0], data()[0] + 0.5]), Team(group)
-    with torch.no_grad(), mock.patch.object(choose, "_FEWEST_FUSED_PAIRS", 10**12 * (team.process % 2)):
-        kernel, v = RBF() + 2 * Matern() + Linear(), everything.cos()
-        operators = (build_operator(kernel, rows, everything, v.dtype, team=team) for rows in (everything, query))
-        return torch.cat([team.sum(operator.multiply(v, team)) for operator in operators])
+    """As when only some machines have the CUDA toolkit: every other process has tiles that go by rows, like KeOps."""
+    odd = Team(group).process % 2 == 1
+    with (
+        mock.patch.object(choose, "_FEWEST_FUSED_PAIRS", 10**12 if odd else 0),
+        mock.patch.object(choose.TiledOperator, "divides_by_rows", odd),
+    ):
+        return fit(RBF() + 2 * Matern() + Linear(), ConjugateGradient())(x, y, weights, query, group)
 
 
 def constrained(x, y, weights, query, group):

@@ -12,8 +12,6 @@ from torch.nn.functional import embedding_bag
 
 from ..runtime.memory import step_size
 from ..runtime.team import ALONE
-from .neighbours import NEIGHBOURS as NEIGHBOURS
-from .neighbours import earlier_neighbours as earlier_neighbours
 from .preconditioner import LowRankInverse
 
 _MOST_FACTOR_ROWS = 256  # transposed at a time
@@ -43,7 +41,7 @@ class LowRankPlusSparseInverse:
         groups: Tensor,
         damping: float,
         excluded: Tensor | None,
-        width: int = 1,
+        width: int,
     ) -> None:
         self._factor = factor
         self._index = groups.clamp_min(0)
