@@ -14,7 +14,7 @@ import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
 from torch_covshift.operators import choose
 from torch_covshift.runtime.team import Team
-from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, costs
 
 ROWS = 900
 CUTS = {1: [0, ROWS], 2: [0, 131, ROWS], 3: [0, 0, 777, ROWS]}  # the first of three ranks has no rows
@@ -74,6 +74,16 @@ def mixed_backends(x, y, weights, query, group):
         return fit(RBF() + 2 * Matern() + Linear(), ConjugateGradient())(x, y, weights, query, group)
 
 
+def certified(x, y, weights, query, group):
+    with (
+        mock.patch("torch_covshift.solvers.certified.solver.most_certified_centers", lambda *_: 2000),
+        mock.patch.dict(costs.MOST_DENSE_ROWS, cpu=0),
+    ):
+        model = cs.KernelRidge(RBF(), 1e-4).fit(x, y, weights, x_target=x[:9], group=group)
+    assert model.solution.method == "certified"
+    return model(query)
+
+
 def constrained(x, y, weights, query, group):
     return cs.ConstrainedRegression(RBF(), 2.0).fit(x, y, weights, group=group)(query)
 
@@ -98,6 +108,7 @@ JOBS = {
     "targeted": targeted,
     "warm start": warm_start,
     "constrained": constrained,
+    "certified": certified,
     "mixed backends": mixed_backends,
     "truncation": lambda x, y, weights, query, group: cs.truncate(weights.new_full((len(x),), 1e9), group=group),
 }

@@ -22,7 +22,7 @@ from .kernels.pairs import diagonal
 from .rows import as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
-from .solvers import Prepared, Problem, Solution, Solver
+from .solvers import Exact, Prepared, Problem, Solution, Solver
 from .solvers.dual.base import LARGEST_RESIDUAL
 from .solvers.variances import Evidence
 from .state import saved_as
@@ -41,6 +41,8 @@ class ConstrainedRegression(KernelModel):
     As in `KernelRidge`, b is free, and ``intercept=False`` fixes it at 0. If the ball holds a least-squares fit, the
     result is the one of least norm; as in a pseudo-inverse, eigenvalues that are lost to rounding count as 0.
     """
+
+    _default_solver = Exact(low_rank=False)  # a certificate covers the predictions, but not the norm
 
     def __init__(
         self, kernel: nn.Module, radius: float = 1.0, solver: Solver | None = None, intercept: bool = True

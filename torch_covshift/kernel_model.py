@@ -50,6 +50,8 @@ class Workspace:
 class KernelModel(Model[RidgeFit]):
     """A fitted f(x) + b. Subclasses say how it is fitted, and may keep the leading dimension over penalties."""
 
+    _default_solver: Solver = Exact()
+
     def __init__(self, kernel: nn.Module, solver: Solver | None, intercept: bool) -> None:
         super().__init__()
         self.kernel = as_kernel(kernel)
@@ -157,7 +159,7 @@ class KernelModel(Model[RidgeFit]):
         return Problem(kernel, rows, penalties, self.intercept, leave_one_out, target)
 
     def _prepare(self, problem: Problem, *other_settings: object) -> Prepared:
-        team, solver = problem.rows.team, self.solver or Exact()
+        team, solver = problem.rows.team, self.solver or self._default_solver
         if team.size > 1:
             # Processes that solved different problems would mix them without a sign, or wait for each other for ever.
             options = {name: value for name, value in vars(solver).items() if isinstance(value, str | int | float)}

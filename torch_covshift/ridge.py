@@ -13,7 +13,7 @@ from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
 from .solvers import Prepared, Problem, Solution, Solver
-from .solvers.base import Callback
+from .solvers.base import Callback, counted_from
 from .solvers.dual.base import RowWeights
 from .state import frozen_copy, saved_as
 
@@ -107,10 +107,10 @@ class KernelRidge(KernelModel):
             raise ValueError(
                 "this model no longer holds its labels: go on with fit(x, y, weights, start=model.coefficients)"
             )
-        counted = callback and (lambda iteration, residual: callback(before.iterations + iteration, residual))
-        solution = workspace.prepared.solve(workspace.labels, before.coefficients[:, 0], counted)
-        history = before.history + solution.history
-        solution = replace(solution, history=history, iterations=len(history))
+        counted = counted_from(before.iterations, callback)
+        solution = workspace.prepared.solve(workspace.labels, before.coefficients[:, 0], counted).following(
+            before.history
+        )
         self._adopt(workspace.prepared, solution, workspace.labels, self.state.label_shape)
         return self
 

@@ -26,7 +26,7 @@ EVERY += [(Polynomial(2), None), (Sobolev(), None)]
 def forbid_preparing(monkeypatch):
     monkeypatch.delattr(CentredMatrix, "of")
     monkeypatch.delattr(LowRankPreconditioner, "_build")
-    monkeypatch.delattr(iterative.FeatureSystem, "_build")
+    monkeypatch.delattr(iterative.FeatureSystem, "_sampled")
     monkeypatch.delattr(direct, "normal_equations")
 
 

@@ -106,6 +106,11 @@ def check_solver(solver: Solver | None) -> Solver | None:
     return solver
 
 
+def counted_from(iterations: int, callback: Callback | None) -> Callback | None:
+    """The callback for a solve that goes on from so many iterations."""
+    return None if callback is None else lambda iteration, residual: callback(iterations + iteration, residual)
+
+
 class Prepared(ABC):
     """A problem with its factor or preconditioner, ready for any labels."""
 

@@ -11,7 +11,8 @@ from ..runtime.memory import free_bytes
 from ..state import saved_as
 from . import costs
 from .base import Callback, Job, Prepared, Solver
-from .dual.base import RowFit
+from .certified.solver import Certified, most_centers
+from .dual.base import PreparedRows, RowFit
 from .dual.brownian import brownian_rate
 from .dual.cholesky import Cholesky, PreparedCholesky
 from .dual.conjugate_gradient import ConjugateGradient, PreparedIterations
@@ -35,7 +36,14 @@ def choose(solver: Solver | None, job: Job) -> Solver:
 @saved_as("Exact")
 @dataclass(frozen=True)
 class Exact(Solver):
-    """What ``solver=None`` means: the kernel's structure if it has any, else Cholesky or conjugate gradients."""
+    """What ``solver=None`` means: the cheapest way to predictions within 1e-3 of a dense float64 solve.
+
+    That is the kernel's structure if it has any, else Cholesky, a certified low-rank fit or conjugate gradients.
+
+    low_rank: whether many rows may get the certified fit; default True.
+    """
+
+    low_rank: bool = True
 
     @property
     def leaves_one_out(self) -> bool:
@@ -50,9 +58,12 @@ class Exact(Solver):
         if job.leave_one_out:
             return Cholesky()
         device, needed = job.example.device, 2 * Cholesky.bytes_needed(job)
-        if needed > _ALWAYS_FREE_BYTES and needed > min(job.team.collect(free_bytes(device))):
-            return ConjugateGradient()
-        return Cholesky() if job.count <= costs.most_dense_rows(device, job.outputs) else _WhileCheaper()
+        fits = needed <= _ALWAYS_FREE_BYTES or needed <= min(job.team.collect(free_bytes(device)))
+        if fits and job.count <= costs.most_dense_rows(device, job.outputs):
+            return Cholesky()
+        iterations = _WhileCheaper() if fits else ConjugateGradient()
+        centers = most_centers(job) if self.low_rank and not job.gradients else 0
+        return Certified(centers, iterations) if centers else iterations
 
 
 def _structured(job: Job) -> Solver | None:
@@ -66,7 +77,7 @@ def _structured(job: Job) -> Solver | None:
 class _WhileCheaper(ConjugateGradient):
     """Conjugate gradients that give way to the dense solver once they have cost as much."""
 
-    def prepare(self, problem: Problem) -> Prepared:
+    def prepare(self, problem: Problem) -> PreparedRows:
         return _PreparedWhileCheaper(self, problem, costs.iterations_per_factor(problem.rows.count))
 
 

@@ -127,12 +127,12 @@ class IterativeSolver(Solver):
         callback: Callback | None = None,
         budget: int = MOST_ITERATIONS,
     ) -> Outcome:
-        """Solve for ``rhs`` (., k) at each penalty, from ``start`` (., k). ``max_iter`` overrides the ``budget``."""
+        """Solve ``rhs`` (., k) at each penalty, from ``start`` (., k) or (., p k). ``max_iter`` beats ``budget``."""
         limit = self.max_iter or budget
         with progress_bar("conjugate gradients", total=100, unit="%") as bar:
             run = _Run(system, rhs, problem, probes, self.tol, callback, bar)
             if start is not None:
-                run.accept(start.repeat(1, len(problem.penalties)))
+                run.accept(start.repeat(1, len(run.columns) // start.shape[1]))
             while not run.converged and len(run.history) < limit and run.advance(limit - len(run.history)):
                 pass
         if not (run.converged or run.stopped):

@@ -14,6 +14,7 @@ _ENTRY_ERROR = 1e-7  # of a float32 kernel entry, relative to k(x, x)
 _SAFE_LEVELS = (1e-20, 1e20)  # of w k(x, x): squares and sums then stay within float32's range of 1e-38 to 1e38
 _ROUNDINGS_IN_DAMPING = 30  # each round of refinement then gains a factor of about this
 _FEATURE_NOISE = 1.5e-4  # above this, rounds of refinement cost more than working in float64
+_REFINEMENT_NOISE = 1e-3  # a round then still gains a factor of some hundreds
 _PRECONDITIONER_NOISE = 0.3  # of the damping: more would raise the condition number by over a third
 _GRADIENT_ROUNDING = 1e-5  # a gradient that is a single number can be 30 times as far off, and must be within 1e-3
 _LEAST_VARIANCE = 1e-4  # of k(z, z): it is what is left of terms of that size, each with an entry's error
@@ -37,15 +38,14 @@ def preconditioner_dtype(count: int, level: float, damping: float) -> torch.dtyp
     return single_if(damping >= _ENTRY_ERROR * level * count)
 
 
-def feature_dtypes(
-    rounding: Tensor, count: int, total_weight: float, damping: float
-) -> tuple[torch.dtype, torch.dtype]:
-    """For the products of a system over features, and for its preconditioner.
-
-    rounding: (m,), the mean squared error of each feature in float32.
-    """
-    noise = rounding * total_weight / damping
+def feature_dtypes(noise: Tensor, count: int) -> tuple[torch.dtype, torch.dtype]:
+    """For the products of a system over features, and for its preconditioner, given `Design.noise` (m,)."""
     return single_if(noise.sum() / count < _FEATURE_NOISE**2), single_if(noise.max() < _PRECONDITIONER_NOISE)
+
+
+def refinement_dtype(noise: Tensor, count: int) -> torch.dtype:
+    """For the products of one round of refinement, which starts from a float64 residual."""
+    return single_if(noise.sum() / count < _REFINEMENT_NOISE**2)
 
 
 def gradient_dtype(diagonal: Tensor, damping: float) -> torch.dtype:
@@ -59,6 +59,14 @@ def gradient_dtype(diagonal: Tensor, damping: float) -> torch.dtype:
 def variance_dtype(variances: Tensor, priors: Tensor) -> torch.dtype:
     """For the products behind variances of about this size, at rows where k(z, z) is ``priors``."""
     return single_if((variances >= _LEAST_VARIANCE * priors).all())
+
+
+def sum_dtype(
+    priors: Tensor, coefficients: Tensor, size: Tensor, share: float = FLOAT32_PREDICTION_ERROR
+) -> torch.dtype:
+    """For k(z, x) @ coefficients (n, c), if rounding may be a ``share`` of ``size``. ``priors`` (n,) is k(x, x)."""
+    rounding = _ENTRY_ERROR * (priors[:, None] * coefficients).norm(dim=0) / 3  # entries average a third of k(x, x)
+    return single_if((rounding <= share * size).all())
 
 
 def prediction_dtype(solution: Solution, probes: Probes) -> torch.dtype:

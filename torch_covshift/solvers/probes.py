@@ -66,19 +66,28 @@ class Probes:
         says which of the p k fits these are, if not all. Neither argument needs its intercept.
         """
         count, source = len(self.labels), len(self.labels) + _COUNT
-        columns = torch.arange(errors.shape[1], device=errors.device) if columns is None else columns
         # A user's kernel may be undefined off the data.
         predictions, errors = predictions.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
-        misfits = self.labels[:, columns % self.labels.shape[1]] - predictions[:count]
-        if self.centred:
-            misfits, errors = misfits - _median(misfits), errors - errors[:count].mean(0)
-        spread = self._spread(predictions[:source]) + _CONSTANT * _size(predictions[:source])
-        yardstick = (_MISFITS_IN_YARDSTICK * _median(misfits.abs())).clamp(_LEAST_YARDSTICK * spread, spread)
+        errors = errors - errors[:count].mean(0) if self.centred else errors
+        spread, yardstick = self._scales(predictions, columns)
         error = _size(errors[:source]) / yardstick
         if len(errors) == source:
             return error
         on_target = self._spread(predictions[source:]).clamp(_LEAST_TARGET_YARDSTICK * spread, spread)
         return error.maximum(_size(errors[source:]) / (on_target if len(errors) > source + 1 else yardstick))
+
+    def yardstick(self, predictions: Tensor) -> Tensor:
+        """(p k,): what `relative_error` divides by, away from the target."""
+        return self._scales(predictions, None)[1]
+
+    def _scales(self, predictions: Tensor, columns: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The spread of the predictions, and the yardstick."""
+        count, source = len(self.labels), len(self.labels) + _COUNT
+        columns = torch.arange(predictions.shape[1], device=predictions.device) if columns is None else columns
+        misfits = self.labels[:, columns % self.labels.shape[1]] - predictions[:count]
+        misfits = misfits - _median(misfits) if self.centred else misfits
+        spread = self._spread(predictions[:source]) + _CONSTANT * _size(predictions[:source])
+        return spread, (_MISFITS_IN_YARDSTICK * _median(misfits.abs())).clamp(_LEAST_YARDSTICK * spread, spread)
 
     def _spread(self, predictions: Tensor) -> Tensor:
         return _size(predictions - predictions.mean(0) if self.centred else predictions)

@@ -97,6 +97,7 @@ class Solution:
     dtype: torch.dtype = torch.float64  # the least precision in which predictions are accurate
     history: tuple[float, ...] = ()  # the running relative residual after each iteration
     method: str = ""  # which algorithm ran
+    bound: float | None = None  # of a certified fit: how far its predictions are from the exact ones, at most
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) to (q, p, k) in float64, differentiable in x."""
@@ -107,6 +108,10 @@ class Solution:
             dtype = torch.promote_types(x.dtype, self.dtype)
             values = build_operator(self.kernel, x, self.centers, dtype).apply(coefficients)
         return values.unflatten(1, self.intercepts.shape) + self.intercepts
+
+    def following(self, history: tuple[float, ...]) -> Self:
+        """With the iterations of an earlier solve, from which this one started, before its own."""
+        return replace(self, history=history + self.history, iterations=len(history) + self.iterations)
 
 
 def relative_residual(residual: Tensor, rhs: Tensor) -> float:

@@ -50,6 +50,8 @@ class PreparedRows(Prepared):
     def solve_with_errors(
         self, labels: Tensor | None = None, start: Tensor | None = None, callback: Callback | None = None
     ) -> RowFit:
+        if start is not None and len(start) > len(self.matrix):
+            raise ValueError(f"start has {len(start)} rows, but x has only {len(self.matrix)}")
         labels = self.labels if labels is None else labels
         offset = self.problem.label_offset if labels is self.labels else self.matrix.centring.mean(labels)
         solution, errors = self.fit(labels - offset, start, callback)  # so that a large mean costs no digits

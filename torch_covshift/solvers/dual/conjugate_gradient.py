@@ -10,7 +10,7 @@ from ...inputs import positive_integer
 from ...operators import KernelOperator
 from ...runtime.memory import free_bytes, require_memory
 from ...state import saved_as
-from ..base import Callback, Job, Prepared
+from ..base import Callback, Job
 from ..iteration import MOST_ITERATIONS, IterativeSolver
 from ..precision import product_dtype
 from ..problem import Problem
@@ -50,7 +50,7 @@ class ConjugateGradient(IterativeSolver):
                 f"preconditioner must be None, or a class or function that builds one, not {self.preconditioner!r}"
             )
 
-    def prepare(self, problem: Problem) -> Prepared:
+    def prepare(self, problem: Problem) -> PreparedRows:
         return PreparedIterations(self, problem)
 
     def check(self, job: Job) -> None:
@@ -84,8 +84,6 @@ class PreparedIterations(PreparedRows):
         root, penalties = matrix.root[matrix.own], len(matrix.dampings)
         rhs = matrix.centring.project(root * labels[matrix.own])
         if start is not None:  # it belongs to the leading rows
-            if len(start) > len(matrix):
-                raise ValueError(f"start has {len(start)} rows, but x has only {len(matrix)}")
             start = torch.nn.functional.pad(start, (0, 0, 0, len(matrix) - len(start)))[matrix.own]
             start = matrix.centring.project((start / root).where(root > 0, 0))
         with system.solving():

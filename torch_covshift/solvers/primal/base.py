@@ -13,7 +13,8 @@ from ..iteration import IterativeSolver
 from ..problem import Problem
 from .design import Design
 from .direct import PreparedDirect, direct_dtype
-from .iterative import PILOT_SHARE, SAMPLE_PER_FEATURE, PreparedFeatureIterations
+from .iterative import PreparedFeatureIterations
+from .preconditioner import PILOT_SHARE, SAMPLE_PER_FEATURE, leading_count
 
 _PRICED_ROWS = 2048  # enough for an operator to take the backend that all rows would
 
@@ -51,7 +52,8 @@ class FeatureSolver(IterativeSolver):
 
 def _direct_is_cheaper(design: Design) -> bool:
     rows, basis = design.problem.rows, design.basis
-    sampled_share = (1 + PILOT_SHARE) * SAMPLE_PER_FEATURE * len(basis) / rows.count
+    leading = leading_count(design) if len(basis) < rows.count else len(basis)
+    sampled_share = (1 + PILOT_SHARE) * SAMPLE_PER_FEATURE * leading / rows.count * (leading / len(basis)) ** 2
     if sampled_share >= 2 / 3:  # the preconditioner alone would be most of the direct solve
         return True
     some = rows.examples.repeat(64, 1)[:_PRICED_ROWS]

@@ -24,7 +24,8 @@ _FEWEST_STRIP_ROWS = 4096  # with fewer, adding up the m x m results would cost 
 class Design:
     """Phi = basis(x), centred by its weighted ``mean`` if there is an intercept."""
 
-    def __init__(self, problem: Problem, basis: Basis, backend: str = "auto") -> None:
+    def __init__(self, problem: Problem, basis: Basis, backend: str = "auto", label_sums: Tensor | None = None) -> None:
+        """``label_sums`` (m, 1 + k) spares a pass: it is basis(x).T W times the columns of `labels`."""
         self.problem = problem
         self.basis = basis
         self.team = problem.rows.team
@@ -32,15 +33,25 @@ class Design:
         self.strip_rows = max(_FEWEST_STRIP_ROWS, _STRIP_ENTRIES // max(len(basis), problem.rows.width))
         self._backend = backend
         self._operators: dict[torch.dtype, KernelOperator] = {}  # of rows that are resident
+        if label_sums is not None:
+            self._label_sums = label_sums
 
     def posed(self, problem: Problem) -> Self:
         """For the same rows with other labels or penalties."""
         design = copy.copy(self)
         design.problem = problem
-        stale = ["dtypes"] if problem.rows is self.problem.rows else ["dtypes", "_label_sums"]
+        stale = ["noise"] if problem.rows is self.problem.rows else ["noise", "_label_sums"]
         for name in stale:
             vars(design).pop(name, None)
         return design
+
+    def leading(self, count: int) -> "Design":
+        """For the first ``count`` features of a triangular basis, which depend on no later centre."""
+        if count == len(self.basis):
+            return self
+        kernel, centers, mixing = self.basis.kernel, self.basis.centers, self.basis.mixing
+        basis = Basis(kernel, centers[:count], mixing[:count, :count].clone())
+        return Design(self.problem, basis, self._backend, self._label_sums[:count])
 
     @property
     def mean(self) -> Tensor:
@@ -62,11 +73,15 @@ class Design:
         return self.features(self.probes.points, torch.float64).T
 
     @cached_property
+    def noise(self) -> Tensor:
+        """(m,): the mean square of each feature's rounding in float32, times the mean weight over the least penalty."""
+        rounding = self.features(self.probes.points, torch.float32).T - self.probe_features
+        return self.agreed(rounding.square().mean(0)) * self.mean_weight / min(self.problem.penalties)
+
+    @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         """The least precision that serves for the system itself, and for a preconditioner."""
-        rows, rounding = self.problem.rows, self.features(self.probes.points, torch.float32).T - self.probe_features
-        squares = self.agreed(rounding.square().mean(0))
-        return feature_dtypes(squares, rows.count, rows.total_weight, min(self.problem.dampings))
+        return feature_dtypes(self.noise, self.problem.rows.count)
 
     def agreed(self, values: Tensor) -> Tensor:
         """The mean over processes, so that rounding cannot make them decide differently."""
