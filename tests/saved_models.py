@@ -32,6 +32,10 @@ def labelled(model, x, y, target):
     return model.fit(x, y)
 
 
+def classified(model, x, y, target):
+    return model.fit(x, [("low", "middle", "high")[place % 3] for place in y.argsort().argsort().tolist()])
+
+
 def shifted(model, x, y, target):
     return model.fit(x, y, target)
 
@@ -59,6 +63,7 @@ MODELS = {  # how to make each unfitted, and how to fit it
     "centres": (lambda: cs.KernelRidge(RBF(), solver=Nystrom(5)), labelled),
     "waves": (lambda: cs.KernelRidge(RBF(), solver=RandomFeatures(6)), labelled),
     "path": (lambda: cs.RidgePath(RBF()), path),
+    "logistic": (lambda: cs.KernelLogistic(RBF()), classified),
     "constrained": (lambda: cs.ConstrainedRegression(RBF()), labelled),
     "doubly robust": (cs.selection.DoublyRobustPath, doubly_robust),
     "Nystrom map": (lambda: cs.features.Nystrom(RBF(), 5), unlabelled),
@@ -70,6 +75,7 @@ MODELS = {  # how to make each unfitted, and how to fit it
     "regressor": (cs.ShiftRegressor, shifted),
     "robust regressor": (lambda: cs.ShiftRegressor(RBF(), weighting="doubly_robust"), shifted),
 }
+NEWER_THAN_FORMAT_1 = {"logistic"}
 
 
 def fitted(name, *arrays):

@@ -34,6 +34,12 @@ def ridge(kernel, solver, x, y, weights, target):
     return cs.KernelRidge(kernel, 1e-3, solver).fit(x, y, weights, x_target=target).predict(target)
 
 
+def logistic(solver, x, y, weights, target):
+    model = cs.KernelLogistic(RBF(), 1e-2, solver).fit(x, (2 * y).round().clamp(-1, 1), weights)
+    assert model.predict(target).device == x.device
+    return model.predict_proba(target)
+
+
 def ratio(kind, x, y, weights, target):
     return kind().fit(source=x, target=target)(torch.cat([x[:20], target[:20]]))
 
@@ -54,6 +60,8 @@ for name, (kernel, solver) in {
     "polynomial": (Polynomial(2), None),
 }.items():
     case(cs.KernelRidge, name=name)(partial(ridge, kernel, solver))
+for name, solver in {"exact": None, "iterative": ConjugateGradient(), "nystrom": Nystrom(30, method="cg")}.items():
+    case(cs.KernelLogistic, name=f"logistic, {name}")(partial(logistic, solver))
 for kind in (cs.ratios.Classifier, cs.ratios.ULSIF, cs.ratios.KLIEP, cs.ratios.KMM):
     case(kind, name=kind.__name__)(partial(ratio, kind))
 for kind in (cs.features.Nystrom, cs.features.RandomFourier):

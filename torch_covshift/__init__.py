@@ -5,6 +5,7 @@ from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .head import RidgeHead
 from .intervals import conformal_radius
+from .logistic import KernelLogistic
 from .loss import TruncatedLoss
 from .operators import kernel_operator
 from .ratios import truncate
@@ -17,6 +18,7 @@ __all__ = [
     "ConstrainedRegression",
     "ConvergenceError",
     "ConvergenceWarning",
+    "KernelLogistic",
     "KernelRidge",
     "NotFittedError",
     "OverlapWarning",

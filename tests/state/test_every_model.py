@@ -81,6 +81,8 @@ def test_an_unfitted_model_says_so(name):
 
 
 def test_files_from_earlier_code_still_load(name):
+    if name in saved_models.NEWER_THAN_FORMAT_1:
+        pytest.skip("format 1 had no such model")
     state, query, expected = saved_models.load(1)[name]
     model = MODELS[name][0]()
     model.load_state_dict(state)
