@@ -59,3 +59,10 @@ def test_sums_that_cancel_are_closest_where_float64_is_slow(card, most):
         left, right = a.to(CUDA), b.to(CUDA)
         found = blas.summed_closely(left, right).cpu(), blas.summed_closely(right.T, left.T).cpu().T
     assert all(relative_error(product, a.double() @ b.double()) < most for product in found)
+
+
+def test_triangular_products_and_inverse():
+    random = np.random.default_rng(0)
+    lower = torch.from_numpy(np.tril(random.normal(size=(1100, 1100))) / 100 + np.eye(1100))
+    assert relative_error(blas.matmul_lower(lower[-9:], lower), lower[-9:] @ lower) < 1e-13
+    assert relative_error(blas.lower_inverse(lower), np.linalg.inv(lower)) < 1e-13

@@ -10,6 +10,7 @@ from tests import reference
 from torch_covshift import rows
 from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic
 from torch_covshift.solvers import Nystrom, RandomFeatures
+from torch_covshift.solvers.primal import preconditioner
 
 
 @pytest.mark.parametrize(
@@ -107,3 +108,15 @@ def test_bad_streams_are_refused(batches, message):
 def test_a_kernel_without_random_features_is_sent_to_nystrom(kernel):
     with pytest.raises(ValueError, match="use Nystrom"):
         cs.KernelRidge(kernel, solver=RandomFeatures()).fit(*reference.problem()[:2])
+
+
+def test_many_centres_are_preconditioned_by_their_leading_features(monkeypatch):
+    monkeypatch.setattr(preconditioner, "_FEWEST_LEADING", 100)
+    monkeypatch.setattr(preconditioner, "_RUN", 50)
+    sizes, invert = [], preconditioner.DampedInverse.of
+    x, y, weights, query = reference.problem(5000, 5)
+    expected = cs.ridge_path(RBF(2), x, y, [1e-4, 1e-2], weights, Nystrom(1100, method="direct"))(query)
+    monkeypatch.setattr(preconditioner.DampedInverse, "of", lambda *a: sizes.append(len(a[0])) or invert(*a))
+    path = cs.ridge_path(RBF(2), x, y, [1e-4, 1e-2], weights, Nystrom(1100, method="cg"))
+    assert max(sizes) < 500 < 1000 < len(path.solution.centers) and path.solution.iterations < 15
+    assert reference.relative_error(path(query), expected) < 1e-3

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..inputs import Data, positive_integer
 from ..kernels.pairs import Pairs
+from ..linalg.blas import lower_inverse
 from ..operators import build_operator
 from ..rows import Rows
 from ..runtime.memory import require_memory
@@ -70,5 +71,4 @@ def nystrom_basis(kernel: nn.Module, centers: Tensor) -> Basis:
 
 def _whitened(kernel: nn.Module, centers: Tensor, lower: Tensor) -> Basis:
     """The features k(x, Z) L^-T, from the Cholesky factor L of k(Z, Z)."""
-    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    return Basis(kernel, centers, torch.linalg.solve_triangular(lower, identity, upper=False).T)
+    return Basis(kernel, centers, lower_inverse(lower).T)

@@ -15,6 +15,7 @@ READ_COST = 25  # reading a float32 from main memory takes as long as this many 
 GRAM_PART = 2**14  # terms that `gram` sums in the working precision
 _SMALL_FLOPS = 2e7  # fewer take less time than limiting the BLAS and waking threads
 _GRAM_BLOCKS = 4  # threads that may always have a Gram matrix of their own; more only where `a` is larger than those
+_LEAST_SPLIT, _STRIPS = 512, 5  # a triangle of so many rows is multiplied in strips, which skip 80% of its zeros
 _SHORT_SUM = 256  # terms: a float32 sum of so few is off by about one rounding
 _SHORTEST_SUM = 16  # terms: where signs cancel, such a sum is off by about as much as the terms themselves are
 _MOST_CLOSE_COLUMNS = 8  # for more, writing out so many partial sums would take longer than reading the matrix
@@ -73,9 +74,29 @@ def _in_short_sums(a: Tensor, b: Tensor, length: int, dtype: torch.dtype) -> Ten
 
 def lower_matmul(lower: Tensor, b: Tensor) -> Tensor:
     """lower @ b for a lower triangular matrix, skipping most of its zeros."""
-    if len(lower) < 512:
+    if len(lower) < _LEAST_SPLIT:
         return matmul(lower, b)
-    return torch.cat([matmul(lower[rows, : rows.stop], b[: rows.stop]) for rows in split(len(lower), 5)])
+    return torch.cat([matmul(lower[rows, : rows.stop], b[: rows.stop]) for rows in split(len(lower), _STRIPS)])
+
+
+def matmul_lower(a: Tensor, lower: Tensor) -> Tensor:
+    """a @ lower, likewise."""
+    if len(lower) < _LEAST_SPLIT:
+        return matmul(a, lower)
+    parts = split(len(lower), _STRIPS)
+    return torch.cat([matmul(a[:, part.start :], lower[part.start :, part]) for part in parts], 1)
+
+
+def lower_inverse(lower: Tensor) -> Tensor:
+    """The inverse of a lower triangular matrix, by halves: a third of the work of solving for the identity."""
+    if len(lower) < 2 * _LEAST_SPLIT or lower.requires_grad:
+        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)
+    inverse, (top, bottom) = torch.zeros_like(lower), split(len(lower), 2)
+    inverse[top, top], inverse[bottom, bottom] = lower_inverse(lower[top, top]), lower_inverse(lower[bottom, bottom])
+    inverse[bottom, top] = lower_matmul(inverse[bottom, bottom], matmul_lower(lower[bottom, top], inverse[top, top]))
+    inverse[bottom, top].neg_()
+    return inverse
 
 
 def gram(a: Tensor) -> Tensor:

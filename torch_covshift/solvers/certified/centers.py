@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ...features.base import Basis
-from ...linalg.blas import gram, lower_matmul, matmul
+from ...linalg.blas import gram, lower_matmul, matmul, matmul_lower
 from ...linalg.pivoted_cholesky import greedy_cholesky, tapered
 from ...operators import KernelOperator, build_operator
 from ...runtime.randomness import exponential, random_stream
-from ...runtime.threads import split
 from ..dual.matrix import WeightedKernel
 from ..precision import sum_dtype
 from .prior import DRAWS, prior_draws
@@ -167,7 +166,7 @@ class GrowingCenters:
         corner = torch.linalg.solve_triangular(lower, torch.diag(1 / spread[chosen]), upper=False)
         inverse = self._inverse.new_zeros(count + len(chosen), count + len(chosen))
         inverse[:count, :count], inverse[count:, count:] = self._inverse, corner
-        inverse[count:, :count] = -times_lower(matmul(corner, known[:, chosen].T), self._inverse)
+        inverse[count:, :count] = -matmul_lower(matmul(corner, known[:, chosen].T), self._inverse)
         self._inverse = inverse
         self.places = torch.cat([self.places, self.pool.places[picks[chosen]]])
         return picks[chosen]
@@ -180,9 +179,3 @@ class GrowingCenters:
         team = self._matrix.team
         width = team.collect(values.shape[1:])[0]
         return team.gather(values if team.process == 0 else values.new_zeros(0, *width))
-
-
-def times_lower(a: Tensor, lower: Tensor) -> Tensor:
-    """a @ lower for a lower triangular matrix, skipping most of its zeros."""
-    parts = split(len(lower), 5)
-    return torch.cat([matmul(a[:, part.start :], lower[part.start :, part]) for part in parts], 1)
