@@ -24,8 +24,8 @@ class Centring:
         self.unit = self.shares[team.share(len(weights)), None].sqrt() if intercept else None
 
     def mean(self, values: Tensor) -> Tensor:
-        """(n, ...) to (...)."""
-        return torch.tensordot(self.shares, values, 1)
+        """(n, ., ...) to (., ...)."""
+        return (self.shares @ values.flatten(1)).view(values.shape[1:])
 
     def project(self, scaled: Tensor) -> Tensor:
         """Centre this process's share (., k) of vectors that have been scaled by sqrt(w)."""

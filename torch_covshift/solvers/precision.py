@@ -1,10 +1,9 @@
 """When float32 is enough. Each rule only says what to try first: residuals and probes then judge the result."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
+from ..operators import build_operator
 from .probes import Probes
 from .problem import Solution
 
@@ -72,7 +71,10 @@ def sum_dtype(
 def prediction_dtype(solution: Solution, probes: Probes) -> torch.dtype:
     """For evaluating a fit. Large coefficients of opposite signs can cancel more digits than float32 has."""
     exact, rounded = (
-        replace(solution, dtype=dtype)(probes.points).flatten(1) for dtype in (torch.float64, torch.float32)
+        build_operator(solution.kernel, probes.points, solution.centers, dtype).multiply(
+            solution.coefficients.flatten(1)
+        )
+        for dtype in (torch.float64, torch.float32)
     )
     error = probes.relative_error(exact, rounded - exact)
     return single_if(rounded.isfinite().all() & (error <= FLOAT32_PREDICTION_ERROR).all())

@@ -1,7 +1,7 @@
 """Points at which a solver watches its predictions, and what their errors are relative to."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..rows import Rows
 from ..runtime.randomness import random_stream
 
 _COUNT = 64  # of each kind: the root mean square of so many is right to about a tenth
+_SMALL_FIT = 400  # rows: so many probes would add a third to its time, so it gets a third of them
 _OFF_DATA_STEP = 1 / 3  # of the distance between two random rows
 _MISFITS_IN_YARDSTICK = 10  # in median absolute training errors: more than the spread of all but very clean labels
 _LEAST_YARDSTICK = 1e-2  # of the spread of the predictions, for labels that have no noise
@@ -29,13 +30,13 @@ class LabelledSample(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> Self:
         x, y, _ = next(iter(rows))
-        places = _spaced(len(x), x.device)
+        places = _spaced(len(x), _COUNT if rows.count > _SMALL_FIT else _COUNT // 3, x.device)
         return cls(*(rows.team.gather(part) for part in (x[places], y[places], places + rows.first)))
 
 
 @dataclass(frozen=True)
 class Probes:
-    """Labelled rows, then rows moved off the data, where errors are larger, then any rows of the target."""
+    """Labelled rows, then as many moved off the data, where errors are larger, then any rows of the target."""
 
     points: Tensor  # (., d)
     places: Tensor  # (l,): the numbers of the labelled rows
@@ -45,12 +46,12 @@ class Probes:
     @classmethod
     def of(cls, rows: Rows, sample: LabelledSample, target: Tensor | None, centred: bool) -> Self:
         x = sample.x
-        picks = torch.from_numpy(_picks(len(rows.examples))).to(x.device)
+        picks = torch.from_numpy(_picks(len(rows.examples), len(x))).to(x.device)
         tame = _without_outliers(torch.cat([x, rows.examples[picks]]), rows.examples)
         moved, towards, away = tame[len(x) :].chunk(3)
         points = [tame[: len(x)], moved + _OFF_DATA_STEP * (towards - away)]
         if target is not None:
-            target = rows.team.gather(target[_spaced(len(target), x.device)].to(x.dtype))
+            target = rows.team.gather(target[_spaced(len(target), _COUNT, x.device)].to(x.dtype))
             points.append(_without_outliers(target, target) if len(target) else target)
         return cls(torch.cat(points), sample.places, sample.y, centred)
 
@@ -65,7 +66,7 @@ class Probes:
         detail in one place, so it is cut to a few training errors, and on the target to the spread there. ``columns``
         says which of the p k fits these are, if not all. Neither argument needs its intercept.
         """
-        count, source = len(self.labels), len(self.labels) + _COUNT
+        count, source = len(self.labels), 2 * len(self.labels)
         # A user's kernel may be undefined off the data.
         predictions, errors = predictions.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
         errors = errors - errors[:count].mean(0) if self.centred else errors
@@ -82,7 +83,7 @@ class Probes:
 
     def _scales(self, predictions: Tensor, columns: Tensor | None) -> tuple[Tensor, Tensor]:
         """The spread of the predictions, and the yardstick."""
-        count, source = len(self.labels), len(self.labels) + _COUNT
+        count, source = len(self.labels), 2 * len(self.labels)
         columns = torch.arange(predictions.shape[1], device=predictions.device) if columns is None else columns
         misfits = self.labels[:, columns % self.labels.shape[1]] - predictions[:count]
         misfits = misfits - _median(misfits) if self.centred else misfits
@@ -103,13 +104,13 @@ def _without_outliers(x: Tensor, typical: Tensor) -> Tensor:
     return x.clamp(low - 2 * (high - low), high + 2 * (high - low))
 
 
-@cache
-def _picks(count: int) -> np.ndarray:
-    return random_stream(0, "probes").integers(count, size=3 * _COUNT)
+@lru_cache(64)
+def _picks(among: int, count: int) -> np.ndarray:
+    return random_stream(0, "probes").integers(among, size=3 * count)
 
 
-def _spaced(count: int, device: torch.device) -> Tensor:
-    return torch.arange(0, count, count // _COUNT + 1, device=device)
+def _spaced(length: int, most: int, device: torch.device) -> Tensor:
+    return torch.arange(0, length, length // most + 1, device=device)
 
 
 def _size(values: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ class PreparedRows(Prepared):
         """`result` of a solve that has no iterations to judge it."""
         values = self._precise.multiply(coefficients.flatten(1)).view(coefficients.shape)
         solution, errors = self.result(labels, coefficients, values, method)
-        return RowFit(replace(solution, converged=solution.residual <= LARGEST_RESIDUAL), errors)
+        return RowFit(solution if solution.residual <= LARGEST_RESIDUAL else replace(solution, converged=False), errors)
 
     @cached_property
     def _precise(self) -> KernelOperator:
