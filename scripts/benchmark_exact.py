@@ -79,7 +79,7 @@ def fit(scale: float) -> None:
 
 def large_fit(rows: int, nu: float) -> tuple[float, int, float]:
     task = Task.from_table("flights", rows, nu=nu, penalty=1e-6)
-    model = cs.KernelRidge(task.kernel, task.penalty)
+    model = cs.KernelRidge(task.kernel, task.penalty, cs.solvers.Exact(low_rank=False))
     model.fit(task.x[:3000], task.y[:3000])  # loads the compiled code
     seconds, _ = timed(lambda: model.fit(task.x, task.y, task.weights).predict(task.query), budget=0)
     return seconds, model.solution.iterations, model.solution.residual

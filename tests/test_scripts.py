@@ -53,3 +53,8 @@ def test_with_more_centres_than_rows_the_benchmark_finds_the_exact_error():
 def test_the_benchmark_of_variances_agrees_with_its_references():
     for part in ("error", "cost", "approximate"):
         assert all(float(row["within 5%"]) == 1 for row in table("benchmark_variance.py", part, "0.02"))
+
+
+def test_the_benchmark_of_certified_fits_compares_with_the_full_solve():
+    for row in table("benchmark_certified.py", "flights", "0.01"):
+        assert max(float(row[name]) for name in ("distance", "far", "outlying")) < 1e-3
