@@ -55,6 +55,13 @@ def gradient_dtype(diagonal: Tensor, damping: float) -> torch.dtype:
     return single_if(_ENTRY_ERROR * diagonal.norm() < _GRADIENT_ROUNDING * damping)
 
 
+def variance_factor_dtype(count: int, level: float, damping: float) -> torch.dtype:
+    """For the factor behind variances. Their first guess rests on it, so it needs more than a preconditioner."""
+    return torch.promote_types(
+        product_dtype(count, level, damping), preconditioner_dtype(count, level, damping / _ROUNDINGS_IN_DAMPING)
+    )
+
+
 def variance_dtype(variances: Tensor, priors: Tensor) -> torch.dtype:
     """For the products behind variances of about this size, at rows where k(z, z) is ``priors``."""
     return single_if((variances >= _LEAST_VARIANCE * priors).all())

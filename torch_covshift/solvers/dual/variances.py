@@ -28,7 +28,7 @@ from ...operators import KernelOperator
 from ...runtime.memory import free_bytes
 from ...runtime.randomness import normal, random_stream
 from .. import costs
-from ..precision import product_dtype, variance_dtype
+from ..precision import product_dtype, variance_dtype, variance_factor_dtype
 from ..variances import Variances
 from .brownian import BrownianVariances, brownian_rate
 from .dense import dense_bytes, dense_inverse
@@ -39,13 +39,14 @@ from .preconditioner import rank_limit
 _RANK_PER_ROOT = 12  # times sqrt(n): the factor then costs as much as a product with 200 queries
 _NEGLIGIBLE = 0.02  # of the damping: once the factor leaves out no larger eigenvalue, step 2 accepts most queries
 _PIVOT_BLOCK = 192
-_NEIGHBOURS = 48
-_NEIGHBOURHOODS = 32  # at a time, so that their rows of the factor stay in the cache
+_NEIGHBOURS = 128
+_FEW_NEIGHBOURS = 16  # where the factor leaves out so little that only outlying queries need any
+_NEIGHBOURHOODS = 16  # at a time, so that their rows of the factor stay in the cache
 _PROJECTIONS = 16  # they give |e| to about a fifth
 _UNCHECKED_ERROR = 0.05  # of the variance, for the bound |u| |e| of step 2, which is two to four times the error
-_EXCESS = 0.08  # of the variance, for the preconditioner's estimate of e.A^-1 e
-_EXCESS_SHARE = 0.65  # the true excess is 0.4 to 0.9 of that estimate, so this much is taken off
-_BOUND_SLACK = 4  # how many times `_EXCESS` a strict bound on the excess may be
+_EXCESS = 0.12  # of the variance, for the preconditioner's estimate of e.A^-1 e
+_EXCESS_SHARE = 0.6  # the true excess is 0.3 to 0.9 of that estimate, so this much is taken off
+_BOUND_SLACK = 3  # how many times `_EXCESS` a strict bound on the excess may be
 _GRADIENT_EXCESS = 1e-5  # gradients err by about its root
 _ROUNDING = 1e-13  # of k(z, z): a smaller variance is lost in float64
 _JITTERS = (0.0, 1e-14, 1e-12, 1e-10, 1e-8)
@@ -108,23 +109,27 @@ class _Factor:
     def __init__(self, matrix: WeightedKernel) -> None:
         self.matrix = matrix
         self.operators = {dtype: matrix.operator(dtype) for dtype in (torch.float32, torch.float64)}
-        room = min(rank_limit(matrix, torch.float64) // 2 + 1, round(_RANK_PER_ROOT * math.sqrt(len(matrix))))
-        block = self.operators[torch.float64].block
-        cholesky = PivotedCholesky(block, matrix.diagonal, matrix.root[:, 0], room, torch.float64)
+        self.dtype = variance_factor_dtype(len(matrix), matrix.level, min(matrix.dampings))
+        room = min(rank_limit(matrix, self.dtype) // 2 + 1, round(_RANK_PER_ROOT * math.sqrt(len(matrix))))
+        block = self.operators[self.dtype].block
+        cholesky = PivotedCholesky(block, matrix.diagonal, matrix.root[:, 0], room, self.dtype)
         while cholesky.grow(_PIVOT_BLOCK) > _NEGLIGIBLE * min(matrix.dampings):
             pass
+        self.neighbours = min(len(matrix), _NEIGHBOURS if cholesky.rank == room else _FEW_NEIGHBOURS)
         self.pivots = cholesky.pivots
         self.remainder = cholesky.remainder
-        self.by_row = torch.cat([cholesky.factor.T, matrix.root[:, : int(matrix.intercept)]], 1)  # F.T
-        self._lower = self.by_row[self.pivots, : cholesky.rank]
+        self.by_row = torch.cat([cholesky.factor.T, matrix.root[:, : int(matrix.intercept)].to(self.dtype)], 1)  # F.T
+        self._lower = self.by_row[self.pivots, : cholesky.rank].double()
+
+    def combine(self, features: Tensor) -> Tensor:
+        """(q, r) @ F, in the precision of F. Fewer columns take its leading rows."""
+        return matmul(features.to(self.dtype).contiguous(), self.by_row[:, : features.shape[1]].T)
 
     def split(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """From k (q, n), the queries' own features (q, r) and what F leaves out of k."""
         features = torch.linalg.solve_triangular(self._lower, columns[:, self.pivots].T, upper=False).T
-        explained = matmul(features.contiguous(), self.by_row[:, : len(self.pivots)].T)
-        return torch.nn.functional.pad(features, (0, int(self.matrix.intercept)), value=1.0), explained.neg_().add_(
-            columns
-        )
+        left_out = self.combine(features).neg_().add_(columns)
+        return torch.nn.functional.pad(features, (0, int(self.matrix.intercept)), value=1.0), left_out
 
 
 class _Solver:
@@ -140,7 +145,7 @@ class _Solver:
         self._damping = damping
         self._noise = damping + factor.remainder
         self._dtype = product_dtype(len(factor.matrix), factor.matrix.level, damping)
-        information = gram((factor.by_row * self._noise.rsqrt()[:, None]).T)
+        information = gram((factor.by_row * self._noise.rsqrt().to(factor.dtype)[:, None]).T)
         information.diagonal()[: len(factor.pivots)] += 1
         self._lower = factor_with_jitter(information, _JITTERS)
 
@@ -162,7 +167,7 @@ class _Solver:
         """The nearest rows predict what F leaves out of the query, and all rows predict the rest of its features."""
         factor = self._factor
         features, left_out = factor.split(columns)
-        near = (left_out.square() / self._noise).topk(min(_NEIGHBOURS, len(self._noise)), 1, sorted=False).indices
+        near = left_out.square().div_(self._noise.to(factor.dtype)).topk(factor.neighbours, 1, sorted=False).indices
         local = []
         for sets, cross, wanted in zip(
             *(part.split(_NEIGHBOURHOODS) for part in (near, left_out.gather(1, near), features))
@@ -171,11 +176,11 @@ class _Solver:
             explaining = theirs[:, :, : len(factor.pivots)]
             covariance = self._matrix.blocks(sets) - explaining @ explaining.mT
             covariance.diagonal(dim1=1, dim2=2).add_(self._damping)
-            weights = torch.linalg.solve_ex(covariance, cross)[0].nan_to_num(0, 0, 0)
-            wanted -= (weights[:, None] @ theirs)[:, 0]
+            weights = torch.linalg.solve_ex(covariance, cross.double())[0].nan_to_num(0, 0, 0)
+            wanted -= (weights[:, None].to(theirs.dtype) @ theirs)[:, 0]
             local.append(weights)
         u = self._from_features(features)
-        return u.scatter_(1, near, u.gather(1, near) + torch.cat(local))
+        return self._summing_to(1.0, u.scatter_(1, near, u.gather(1, near) + torch.cat(local)))
 
     def _unchecked(self, columns: Tensor, priors: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """error(u) = k(z, z) - k.u - u.e without the part of u.e that needs a product, and a bound on its error."""
@@ -217,12 +222,21 @@ class _Solver:
         return result.measures[1], result.solution.T
 
     def _precondition(self, residuals: Tensor) -> Tensor:
-        scaled = residuals / self._noise
-        return scaled.sub_(self._from_features(matmul(scaled, self._factor.by_row)))
+        factor, scaled = self._factor, residuals / self._noise
+        return self._summing_to(
+            0.0, scaled.sub_(self._from_features(matmul(scaled.to(factor.dtype), factor.by_row).double()))
+        )
 
     def _from_features(self, features: Tensor) -> Tensor:
         """(q, r) to (q, n): the weights that best predict these combinations of the features' coefficients."""
-        return matmul(cholesky_solve(self._lower, features.T).T.contiguous(), self._factor.by_row.T).div_(self._noise)
+        return self._factor.combine(cholesky_solve(self._lower, features.T).T) / self._noise
+
+    def _summing_to(self, total: float, u: Tensor) -> Tensor:
+        """With an intercept, the weights with what rounding has changed of their sum put right."""
+        matrix = self._matrix
+        if not matrix.intercept:
+            return u
+        return u.addmm_(total - u @ matrix.root, (matrix.root * matrix.centring.mean_variance).T)
 
     @cached_property
     def _sketch(self) -> tuple[Tensor, Tensor]:
