@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import Data, _is_missing
+from .inputs import Data, is_missing
 from .state import saved_as
 
 _MOST_UNCHECKED_CLASSES = 20  # with more, and under two rows for each, the labels are measurements or identifiers
@@ -109,7 +109,7 @@ def _plain_values(labels: np.ndarray) -> list[Any]:
 
 
 def _fault(value: Any) -> str | None:
-    if _is_missing(value):
+    if is_missing(value):
         return "is missing: every row needs a class"
     if isinstance(value, float) and not value.is_integer():
         return f"is {value}, so y looks continuous: use a regressor, or give the classes as whole numbers or text"

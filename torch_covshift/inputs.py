@@ -79,7 +79,7 @@ def as_groups(groups: Data, x: Tensor, name: str = "groups") -> Tensor:
     codes: dict[Any, int] = {}
     found = [codes.setdefault(_as_key(label), len(codes)) for label in labels]
     for label, code in codes.items():
-        if _is_missing(label):
+        if is_missing(label):
             raise ValueError(f"{name} has a missing value at row {found.index(code)}: every row needs a group")
     return torch.tensor(found, dtype=torch.int64, device=x.device)
 
@@ -257,7 +257,7 @@ def _as_array(data: Data, name: str) -> np.ndarray:
 
 
 def _as_number(value: Any, name: str) -> float:
-    if _is_missing(value):
+    if is_missing(value):
         return math.nan
     if isinstance(value, str | bytes):
         raise TypeError(f"{name} must hold numbers, not text such as {value!r}")
@@ -273,9 +273,9 @@ def _as_key(label: Any) -> Any:
     return tuple(map(_as_key, label)) if isinstance(label, list | tuple) else label
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, tuple):
-        return any(map(_is_missing, value))
+        return any(map(is_missing, value))
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return True
     return isinstance(value, float | np.floating) and math.isnan(value)

@@ -15,7 +15,6 @@ from ..rows import Batch
 from ..solvers import Prepared, Problem, Solution, Solver
 from ..solvers.dual.base import PreparedRows
 from ..solvers.iteration import IterativeSolver
-from ..solvers.primal.iterative import PreparedFeatureIterations
 from ..solvers.primal.prepared import PreparedFeatures
 
 _STEP_TOLERANCE = 1e-3  # of an iterative solve over rows: most of its residual is label noise, which moves no score
@@ -120,7 +119,8 @@ class FeatureSpace(Space):
         steps = []
         for prepared, column in zip(self._prepared, gradient.split(1, 1)):
             # In the centred features, the intercept is independent of the rest.
-            weights = _estimate(prepared, column[:-1] - prepared.mean * column[-1])
+            # Iterating would double the passes over the rows, to remove errors that the next Newton step removes anyway.
+            weights = prepared.estimate(column[:-1] - prepared.mean * column[-1])
             level = column[-1] * (self.problem.intercept / prepared.problem.rows.total_weight)
             steps.append(torch.cat([weights, level - prepared.mean.T @ weights * self.problem.intercept]))
         return torch.cat(steps, 1)
@@ -190,13 +190,3 @@ def reweighted(problem: Problem, weights: Tensor) -> Problem:
 
     total = float(weights.sum())
     return replace(problem, rows=replace(rows, read=read, total_weight=total, label_mean=weights.new_zeros(1)))
-
-
-def _estimate(prepared: PreparedFeatures, rhs: Tensor) -> Tensor:
-    """`invert`, or for an iterative solver the same solve on its sample of the rows.
-
-    Iterating would double the passes over the rows, to remove errors that the next Newton step removes anyway.
-    """
-    if isinstance(prepared, PreparedFeatureIterations):
-        return prepared._system.precondition(rhs, rhs.new_zeros(1, dtype=torch.int64))
-    return prepared.invert(rhs)

@@ -41,6 +41,9 @@ class PreparedFeatureIterations(PreparedFeatures):
         unlabelled = replace(probes, labels=torch.zeros_like(probes.labels[:, :1]))
         return self.solver.iterate(self._system, rhs, self.problem, unlabelled).solution
 
+    def estimate(self, rhs: Tensor) -> Tensor:
+        return self._system.precondition(rhs, rhs.new_zeros(1, dtype=torch.int64))
+
     def evidence(self) -> FeatureEvidence:
         return evidence_of(self.design, self._system.sampled.kept)
 

@@ -46,6 +46,10 @@ class PreparedFeatures(Prepared):
     def invert(self, rhs: Tensor) -> Tensor:
         """(Phi.T W Phi + damping I)^-1 rhs (m, k), at the only penalty."""
 
+    def estimate(self, rhs: Tensor) -> Tensor:
+        """About `invert`, with no pass over the rows."""
+        return self.invert(rhs)
+
     @abstractmethod
     def evidence(self) -> FeatureEvidence: ...
 
