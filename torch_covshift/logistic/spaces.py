@@ -119,7 +119,7 @@ class FeatureSpace(Space):
         steps = []
         for prepared, column in zip(self._prepared, gradient.split(1, 1)):
             # In the centred features, the intercept is independent of the rest.
-            # Iterating would double the passes over the rows, to remove errors that the next Newton step removes anyway.
+            # Iterating would double the passes over the rows, for errors that the next Newton step removes anyway.
             weights = prepared.estimate(column[:-1] - prepared.mean * column[-1])
             level = column[-1] * (self.problem.intercept / prepared.problem.rows.total_weight)
             steps.append(torch.cat([weights, level - prepared.mean.T @ weights * self.problem.intercept]))
