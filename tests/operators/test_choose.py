@@ -11,7 +11,7 @@ from tests.reference import array, relative_error
 from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift import KernelRidge, kernel_operator
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, Sobolev
-from torch_covshift.operators import choose, compiled
+from torch_covshift.operators import choose, compiled, structured
 from torch_covshift.operators.entries import RadialEntries
 from torch_covshift.solvers import ConjugateGradient
 
@@ -129,12 +129,27 @@ def test_a_costly_matrix_is_stored_only_if_it_is_reused_and_fits(normal, monkeyp
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_stored_matrix_comes_from_one_triangle_and_sums_closely(outputs, monkeypatch):
+    monkeypatch.setitem(structured._STORED_TILE_SIDE, "cpu", 300)
+    x, v = reference.problem(1100, 400, dtype=torch.float32)[0], reference.problem(1100, outputs, seed=1)[0]
+    sizes, tile = [], RadialEntries.tile
+    monkeypatch.setattr(RadialEntries, "tile", lambda *a: (sizes.append((block := tile(*a)).numel()), block)[1])
+    stored, expected = choose.for_repeated_use(kernel_operator(2 * RBF(20.0), x), 1, 50), 2 * reference.rbf(20)(x, x)
+    assert len(x) ** 2 / 2 < sum(sizes) < 0.7 * len(x) ** 2
+    assert relative_error(stored.multiply(v), expected @ array(v)) < 1e-6
+    rows = torch.tensor([1099, 0, 500])
+    assert relative_error(stored.block(rows, rows), expected[rows][:, rows]) < 1e-6
+    assert relative_error(stored.block(rows), expected[rows]) < 1e-6
+
+
+@torch.no_grad()
 def test_a_matrix_that_does_not_fit_after_all_is_not_stored(monkeypatch):
     x = reference.problem(1000, 200)[0] / 14
     with simulated_cuda(9 * 10**6):
         operator = kernel_operator(Matern(0.5), x.to(CUDA))
         monkeypatch.setattr(choose, "free_bytes", lambda device: 2**33)  # before another program took the rest
-        monkeypatch.setattr(choose, "StoredOperator", lambda matrix: pytest.fail("the matrix fits"))
+        monkeypatch.setattr(choose.StoredOperator, "__init__", lambda *_, **__: pytest.fail("the matrix fits"))
         assert choose.for_repeated_use(operator, outputs=1, products=100) is operator
 
 

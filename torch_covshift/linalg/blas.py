@@ -18,6 +18,7 @@ _GRAM_BLOCKS = 4  # threads that may always have a Gram matrix of their own; mor
 _LEAST_SPLIT, _STRIPS = 512, 5  # a triangle of so many rows is multiplied in strips, which skip 80% of its zeros
 _SHORT_SUM = 256  # terms: a float32 sum of so few is off by about one rounding
 _SHORTEST_SUM = 16  # terms: where signs cancel, such a sum is off by about as much as the terms themselves are
+_ROWS_IN_SUM = 64  # in `weighted_row_sum`: adding up more partial sums would take a tenth as long as reading the rows
 _MOST_CLOSE_COLUMNS = 8  # for more, writing out so many partial sums would take longer than reading the matrix
 _MOST_PARTIAL_SUMS = 2**24  # held at once
 
@@ -70,6 +71,25 @@ def _in_short_sums(a: Tensor, b: Tensor, length: int, dtype: torch.dtype) -> Ten
     for pair in zip(left.split(step), right.split(step)):
         total += torch.bmm(*pair).sum(0, dtype=dtype)
     return total
+
+
+def weighted_row_sum(weights: Tensor, a: Tensor) -> Tensor:
+    """weights (n,) @ a (n, m) on the CPU, as float64, from float32 sums that are short.
+
+    With a single vector the BLAS adds thousands of terms in turn, which rounds far more than the terms themselves do.
+    """
+    vector, array = weights.numpy(), a.numpy()
+
+    def partial_sum(part: slice) -> np.ndarray:
+        total = np.zeros(array.shape[1])
+        for start in range(part.start, part.stop, _ROWS_IN_SUM):
+            rows = slice(start, min(start + _ROWS_IN_SUM, part.stop))
+            total += vector[rows] @ array[rows]
+        return total
+
+    with serial_blas():
+        first, *others = in_parallel(partial_sum, split(len(a), thread_count(READ_COST * a.numel())))
+    return torch.from_numpy(sum(others, first))
 
 
 def lower_matmul(lower: Tensor, b: Tensor) -> Tensor:

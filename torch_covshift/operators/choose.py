@@ -40,6 +40,7 @@ _MOST_KEOPS_FEATURES = 48  # against tiles whose distances are one float32 matri
 _MOST_KEOPS_FEATURES_FOR_SLOW_TILES = 96
 _DEVICE_BLOCK_COST = 600  # a dense block on a GPU takes several passes over memory, however fast a product is
 _WRITES_PER_READ = 8  # filling fresh memory, page faults included, takes this many times as long as reading it
+_FEWEST_BLAS_FEATURES = 384  # from here, the passes that follow a matrix product add little to its time
 _STORED_GAIN = 0.8  # costs are rough, so a matrix is stored only for a clear gain
 
 
@@ -160,14 +161,24 @@ def _entries(kernel: nn.Module, pairs: Pairs, dtype: torch.dtype, fused: bool) -
 
 def for_repeated_use(operator: KernelOperator, outputs: int, products: int) -> KernelOperator:
     """The operator, or its matrix in memory where that fits and makes this many products faster."""
-    building = operator.cost(1) * (1 + operator.symmetric) + _WRITES_PER_READ * stored_cost(operator, 0)
+    building = operator.cost(1) + _WRITES_PER_READ * stored_cost(operator, 0)
     if operator.device.type != "cpu":
         building += _DEVICE_BLOCK_COST * operator.shape.numel() * slowdown(operator.dtype, operator.device)
     stored = building + products * stored_cost(operator, outputs)
     needed = operator.shape.numel() * operator.dtype.itemsize
     if stored < _STORED_GAIN * products * operator.cost(outputs) and needed < free_bytes(operator.device) / 4:
         with unless_out_of_memory():
-            return StoredOperator(operator.block())
+            return StoredOperator.of(_with_close_entries(operator))
+    return operator
+
+
+def _with_close_entries(operator: KernelOperator) -> KernelOperator:
+    """The same matrix, with long inner products left to the BLAS: it is as fast as a loop, with half the rounding."""
+    if isinstance(operator, SumOperator):
+        return SumOperator([(scale, _with_close_entries(term)) for scale, term in operator.terms])
+    entries = operator.entries if isinstance(operator, TiledOperator) else None
+    if isinstance(entries, RadialEntries) and entries.by_products and entries.a.shape[1] >= _FEWEST_BLAS_FEATURES:
+        return TiledOperator(entries)
     return operator
 
 

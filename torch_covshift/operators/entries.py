@@ -14,6 +14,7 @@ from ..kernels.bases import cosine
 from ..kernels.pairs import LARGEST_PRODUCT_NORM, Pairs, distance_factors, distances_by_product, subtract_near_pairs
 from ..kernels.positive import learnable_tensors
 from ..kernels.stationary import Profile
+from ..linalg.blas import matmul
 from ..runtime.rates import slowdown
 
 # Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
@@ -161,7 +162,7 @@ class RadialEntries(Entries):
         if self.factors is None:
             return super().tile(rows, columns)
         left, right = self.factors[0][rows], self.factors[1][columns]
-        return self.profile(left @ right.T, Pairs(left, right))
+        return self.profile(matmul(left, right.T), Pairs(left, right))
 
     @property
     def tile_cost(self) -> float:

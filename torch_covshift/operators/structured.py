@@ -1,14 +1,19 @@
 """Operators that never visit all pairs: sums, inner products, the one-dimensional Sobolev kernel, stored matrices."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from ..linalg.blas import READ_COST, matmul, summed_closely
+from ..linalg.blas import READ_COST, matmul, summed_closely, weighted_row_sum
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
+from ..runtime.threads import split
 from .base import EVERYTHING, Index, KernelOperator
+
+_STORED_TILE_SIDE = {"cpu": 1024, "cuda": 4096}  # large enough to hide the work of starting a block
 
 
 class SumOperator(KernelOperator):
@@ -102,25 +107,44 @@ class StoredOperator(KernelOperator):
 
     backend = "stored"
 
-    def __init__(self, matrix: Tensor) -> None:
-        super().__init__(matrix, matrix.T, matrix.dtype)
+    def __init__(self, matrix: Tensor, symmetric: bool = False) -> None:
+        super().__init__(matrix, matrix if symmetric else matrix.T, matrix.dtype)
         self.matrix = matrix
+
+    @classmethod
+    def of(cls, operator: KernelOperator) -> Self:
+        """The matrix of ``operator``. Of a symmetric one, only a triangle is computed."""
+        if not operator.symmetric:
+            return cls(operator.block())
+        count, side = operator.shape[0], _STORED_TILE_SIDE[operator.device.type]
+        matrix = torch.empty(count, count, dtype=operator.dtype, device=operator.device)
+        for rows, columns in itertools.combinations_with_replacement(split(count, -(-count // side)), 2):
+            matrix[rows, columns] = tile = operator.block(rows, columns)
+            if rows != columns:
+                matrix[columns, rows] = tile.T.contiguous()  # torch transposes in blocks only into a whole tensor
+        return cls(matrix, symmetric=True)
 
     @property
     def T(self) -> KernelOperator:
-        return StoredOperator(self.matrix.T)
+        return self if self.symmetric else StoredOperator(self.matrix.T)
 
     def apply(self, v: Tensor) -> Tensor:
         return (self.matrix @ v.to(self.dtype)).double()
 
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
         rows, product = team.share(self.shape[0]), v.new_zeros(self.shape[0], v.shape[1], dtype=torch.float64)
-        multiply = matmul if self.device.type == "cpu" else summed_closely
-        product[rows] = multiply(self.matrix[rows], v.to(self.dtype))
+        if self.device.type != "cpu":
+            product[rows] = summed_closely(self.matrix[rows], v.to(self.dtype))
+        elif self.symmetric and self.dtype == torch.float32 and v.shape[1] == 1:
+            product = weighted_row_sum(v[rows, 0].float(), self.matrix[rows])[:, None]
+        else:
+            product[rows] = matmul(self.matrix[rows], v.to(self.dtype))
         return product
 
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
-        return self.matrix[rows][:, columns].clone()
+        if isinstance(rows, Tensor) and isinstance(columns, Tensor):
+            return self.matrix[rows[:, None], columns]
+        return self.matrix[rows, columns].clone()
 
     def cost(self, outputs: int) -> float:
         return stored_cost(self, outputs)

@@ -14,6 +14,8 @@ from ...runtime.compiled import compiled
 from .panel import OPTIONS, ROWS, Variant, fill
 from .simd import load, multiply_add, store, total, zeros
 
+_ROWS_IN_SUM = 64  # added in the working precision: longer sums would round more than the entries do
+
 
 class Loops(NamedTuple):
     multiply: Callable[..., None]
@@ -73,8 +75,8 @@ def loops(variant: Variant) -> Loops:
                         if mirrored:
                             u = v[k, top], v[k, top + 1], v[k, top + 2], v[k, top + 3]
                             _add_column_sums(panel, length, u, sums, k * sums.shape[1], zero)
-                if mirrored:
-                    _flush(sums, length, out, start)
+                    if mirrored and ((top + ROWS) % _ROWS_IN_SUM == 0 or top + ROWS >= last):
+                        _flush(sums, length, out, start)
 
     def multiply_twice(
         left: Any, right: Any, plan: Any, v: Any, weights: Any, offset: Any, out: Any, panel: Any, sums: Any
