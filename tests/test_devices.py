@@ -263,7 +263,8 @@ def test_a_wide_rough_fit_keeps_within_a_consumer_card_s_memory_or_does_without_
 
     with_sparse_term, peak = fit(2**27)
     assert peak < 2**27 * 0.75
-    monkeypatch.setattr(sparse_inverse, "step_size", lambda *_: 10**6)  # as if another program took the memory
+    # As if another program took the memory.
+    monkeypatch.setattr(sparse_inverse, "gram", lambda columns: columns.new_zeros(2**27))
     assert fit(2**27)[0] > with_sparse_term
 
 

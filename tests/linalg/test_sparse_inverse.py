@@ -3,12 +3,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests import reference
 from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import Matern
-from torch_covshift.linalg import neighbours
-from torch_covshift.linalg.neighbours import NEIGHBOURS, earlier_neighbours
+from torch_covshift.linalg.neighbours import dimension, neighbourhoods
 from torch_covshift.linalg.sparse_inverse import LowRankPlusSparseInverse
 
 
@@ -17,44 +18,53 @@ def normal(*shape, seed=0):
 
 
 @pytest.mark.parametrize(("setting", "place"), [(nullcontext, "cpu"), (simulated_cuda, CUDA)], ids=["host", "card"])
-@pytest.mark.parametrize(("count", "largest_condition"), [(5, 1.0001), (NEIGHBOURS + 1, 1.0001), (400, 3.0)])
-def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(count, largest_condition, setting, place, monkeypatch):
-    monkeypatch.setattr(neighbours, "_LEAF_ROWS", 64)
-    x = normal(count, 2)
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(("count", "largest_condition"), [(5, 1.0001), (48, 1.0001), (400, 2.0)])
+def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(count, largest_condition, centred, setting, place):
+    x, dampings = normal(count, 2), [1e-3, 0.5]
     matrix = torch.from_numpy(reference.matern(0.5)(x, x))
-    parts = x, matrix, matrix + 1e-3 * torch.eye(count), torch.linalg.cholesky(matrix)[:, :3].T.contiguous()
+    unit = torch.nn.functional.normalize(normal(count, 1, seed=1).abs(), dim=0)
+    basis = torch.linalg.svd(unit).U[:, int(centred) :]  # of the vectors on which to invert
+    images = torch.cat([matrix @ basis + damping * basis for damping in dampings], 1)
+    parts = x, matrix, images, unit, torch.linalg.cholesky(matrix)[:, :3].T.contiguous()
     with setting():
-        x, matrix, damped, factor = (part.to(place) for part in parts)
-        groups = earlier_neighbours(x, 0)
+        x, matrix, images, unit, factor = (part.to(place) for part in parts)
         inverse = LowRankPlusSparseInverse(
-            factor, lambda sets: matrix[sets[:, :, None], sets[:, None]], groups, 1e-3, None, width=2
+            factor,
+            lambda rows: matrix[rows[:, None], rows],
+            neighbourhoods(x, 48, 0),
+            dampings,
+            unit if centred else None,
         )
-        values = torch.linalg.eigvals(inverse.solve(damped, groups.new_zeros(count)).cpu()).real
-    assert 0 < values.max() / values.min() < largest_condition
+        solved = inverse.solve(images, torch.arange(images.shape[1], device=place) // basis.shape[1]).cpu()
+    for part in solved.chunk(2, 1):
+        values = torch.linalg.eigvals(basis.T @ part).real
+        assert 1 / largest_condition < values.min() <= values.max() < largest_condition * values.min()
 
 
-@pytest.mark.parametrize("width", [2, 8])
-def test_the_card_finds_neighbours_as_near_as_the_host_s_without_moving_the_rows(width):
-    x = normal(3000, width).repeat(2, 1)[:5001]
-    with simulated_cuda() as card:
-        rows = x.to(CUDA)
-        found = earlier_neighbours(rows, 0)
-        assert card.moved <= 2 * x.nbytes + 8 * len(x)  # the rows, and the draws of so small a job
-        found = found.cpu()
-    expected = earlier_neighbours(x, 0)
-    assert (found < 0).sum() == NEIGHBOURS * (NEIGHBOURS + 1) // 2  # only the first few rows lack earlier ones
-    ordered = found.sort(1).values
-    assert not ((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).any()
-    ours, theirs = ((x[sets] - x[:, None]).norm(dim=2)[sets >= 0].mean() for sets in (found, expected))
-    assert ours < 1.05 * theirs
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([1, 3, 40]), st.integers(3, 60))
+def test_each_row_is_in_one_group_and_its_neighbours_come_earlier(count, distinct, width, size):
+    x, seen = normal(distinct, width)[torch.arange(count) % distinct], set()
+    for rows, members in neighbourhoods(x, size, 0):
+        near, group = set(rows[:-members].tolist()), set(rows[-members:].tolist())
+        assert near <= seen and not group & seen
+        assert len(near) + len(group) == len(rows) == min(size, len(seen) + members)
+        seen |= group
+    assert seen == set(range(count))
 
 
-@pytest.mark.parametrize(("free_bytes", "most"), [(None, 2**30), (2**27, 2**26)])
+@pytest.mark.parametrize("width", [2, 5])
+def test_the_dimension_is_that_of_the_rows_and_not_of_their_embedding(width):
+    assert dimension(normal(3000, width) @ normal(width, 50, seed=1)) == pytest.approx(width, rel=0.2)
+    assert dimension(torch.ones(100, width)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("free_bytes", "most"), [(None, 2**28), (2**27, 2**25)])
 def test_memory_is_bounded_at_768_features_on_a_consumer_card(free_bytes, most):
-    """The neighbourhoods of all these rows at once would take more than that."""
     count, kernel = 3000 if free_bytes is None else 600, Matern(1.5, 30.0)
     with torch.no_grad(), simulated_cuda(free_bytes, CONSUMER) as card:
         x = normal(count, 768).to(CUDA)
-        groups, factor = earlier_neighbours(x / 30, 0), x.new_zeros(8, count)
-        LowRankPlusSparseInverse(factor, lambda sets: kernel(x[sets]), groups, 1e-3, None, width=768)
+        groups, factor = neighbourhoods(x / 30, 192, 0), x.new_zeros(8, count)
+        LowRankPlusSparseInverse(factor, lambda rows: kernel(x[rows]), groups, [1e-3], None)
         assert card.peak < most

@@ -8,8 +8,9 @@ from scipy.spatial.distance import cdist
 import torch_covshift as cs
 from tests import reference
 from torch_covshift.kernels import RBF, Linear, Polynomial, RationalQuadratic
+from torch_covshift.linalg import sparse_inverse
 from torch_covshift.rows import as_rows
-from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, Problem, WeightedKernel, costs
+from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, Problem, costs
 from torch_covshift.solvers.dual.system import RowSystem
 
 
@@ -100,14 +101,18 @@ def test_float32_polynomials_hold_far_from_the_rows(degree):
 
 
 def test_a_sparse_term_that_rounding_breaks_is_left_out(monkeypatch):
-    monkeypatch.setattr(costs.IterationCosts, "sparse_saving", lambda *_: 1.0)
-    monkeypatch.setattr(
-        WeightedKernel,
-        "blocks",
-        lambda _, sets: -torch.eye(sets.shape[1]).expand(len(sets), -1, -1).double(),
-    )
+    failures, last_rows = [], sparse_inverse._last_inverse_rows
+
+    def indefinite(matrix, damping, count):
+        rows, failed = last_rows(-matrix, 0, count)
+        failures.append(bool(failed))
+        return rows, failed
+
+    monkeypatch.setitem(costs.SPARSE_ROW_COST, "cpu", -1e9)
+    monkeypatch.setattr(sparse_inverse, "_last_inverse_rows", indefinite)
     x, y, weights, query = reference.problem(400)
     found = cs.KernelRidge(cs.kernels.Matern(), 1e-4, ConjugateGradient(max_rank=20)).fit(x, y, weights)(query)
+    assert any(failures)
     assert reference.relative_error(found, reference.ridge(reference.matern(1.5), x, y, query, 1e-4, weights)) < 1e-3
 
 

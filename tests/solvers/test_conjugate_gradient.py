@@ -1,5 +1,9 @@
 import dataclasses
+import io
+import re
+import sys
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,8 +13,10 @@ import torch_covshift as cs
 from tests import reference
 from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import RBF, Linear, Matern, Warped
-from torch_covshift.solvers import ConjugateGradient, costs, iteration
+from torch_covshift.solvers import ConjugateGradient, Job, choose, costs, iteration
+from torch_covshift.solvers.dual.base import PreparedRows
 from torch_covshift.solvers.dual.preconditioner import LowRankPreconditioner
+from torch_covshift.solvers.dual.system import RowSystem
 
 
 def dense_residual(model, kernel, x, y, weights, penalty):
@@ -29,6 +35,26 @@ def test_the_reported_residual_is_the_true_one(tol, dtype, estimated_rows, devic
     true = dense_residual(model, reference.rbf(), x, y, weights, 1e-6)
     assert true <= 1.02 * tol
     assert model.solution.residual == pytest.approx(true, abs=0.1 * tol)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(("width", "penalty"), [(4, 1e-4), (4, 1e-7), (400, 1e-4)])
+def test_a_costly_fit_is_checked_on_sampled_rows_where_rounding_allows(width, penalty, intercept, monkeypatch):
+    monkeypatch.setattr(costs, "_MOST_CHECKED_ROWS", 0)
+    passes, check = [], RowSystem.check
+    monkeypatch.setattr(RowSystem, "check", lambda *arguments: passes.append(1) or check(*arguments))
+    x, y, weights, _ = reference.problem(1500, width, dtype=torch.float32)
+    weights[:40], weights[40:80] = 0, 1e-20
+    kernel, errors, result = reference.rbf(width**0.5), [], PreparedRows.result
+    monkeypatch.setattr(PreparedRows, "result", lambda *a: (errors.append((fit := result(*a)).errors), fit)[1])
+    model = cs.KernelRidge(RBF(width**0.5), penalty, ConjugateGradient(), intercept).fit(x, y, weights)
+    y, weights, alpha = map(reference.array, (y, weights, model.coefficients))
+    true_errors = y - kernel(x, x) @ alpha - float(model.bias)
+    residual = np.sqrt(weights) * true_errors - len(y) * penalty * alpha / np.sqrt(np.where(weights > 0, weights, 1))
+    centred = y - intercept * np.average(y, weights=weights)
+    assert np.linalg.norm(residual) <= 1e-4 * np.linalg.norm(np.sqrt(weights) * centred)
+    assert np.abs(reference.array(errors[0])[:, 0, 0] - true_errors).max() < 1e-3  # also at rows without weight
+    assert bool(passes) == (penalty < 1e-5)
 
 
 def test_the_callers_limit_warns_and_reports_the_true_residual():
@@ -102,6 +128,39 @@ def test_the_sparse_term_saves_iterations_and_changes_no_answer(width, intercept
     kernel = lambda a, b: reference.matern(0.5)(a, b) + reference.polynomial(1, 0)(a, b)  # noqa: E731
     assert reference.relative_error(model(query), reference.ridge(kernel, x, y, query, 1e-6, weights, intercept)) < 1e-3
     assert iterations[1] < iterations[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "formula"), [(Matern(1.5), reference.matern(1.5)), (RBF(0.4), reference.rbf(0.4))], ids=["matern", "rbf"]
+)
+def test_a_path_gets_sparse_terms_for_its_small_penalties(kernel, formula, monkeypatch):
+    x, y, weights, query = reference.problem(1200, 3, dtype=torch.float32)
+    penalties, iterations = [1e-2, 1e-5, 2e-5, 1.0, 1e-4], []
+    for cost in (1e30, -1e9):
+        monkeypatch.setitem(costs.SPARSE_ROW_COST, "cpu", cost)
+        path = cs.ridge_path(kernel, x, y, penalties, weights, ConjugateGradient(max_rank=60))
+        iterations.append(path.solution.iterations)
+    for penalty, found in zip(penalties, path(query)):
+        assert reference.relative_error(found, reference.ridge(formula, x, y, query, penalty, weights)) < 1e-3
+    assert iterations[1] < iterations[0] / 2
+
+
+def test_rows_that_cannot_fit_are_refused_before_they_are_read():
+    with pytest.raises(ValueError, match=r"1,000,000,000 rows needs .* GiB.*Nystrom"):
+        choose(None, Job(RBF(), torch.zeros(1, 5000), 10**9))
+
+
+@pytest.mark.parametrize(("rate", "told"), [(1e3, True), (1e12, False)])
+def test_a_long_fit_says_how_long_before_its_first_product(rate, told, monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(costs, "_FLOPS_PER_SECOND", rate)
+    monkeypatch.setattr(RowSystem, "multiply", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        cs.KernelRidge(RBF(), solver=ConjugateGradient()).fit(*reference.problem(400)[:3])
+    for stage in ("preconditioner", "conjugate gradients"):
+        assert bool(re.search(rf"{stage} \(about \d+ (hours|days) to fit\)", stream.getvalue())) == told
 
 
 @pytest.mark.parametrize(

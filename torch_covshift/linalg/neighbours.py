@@ -1,100 +1,91 @@
-"""For each row, near rows among those before it in a random order. The search is approximate."""
+"""Compact groups of rows in a sweep through space, each with the nearest rows of the groups before it."""
 
 import math
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.memory import step_size
-from ..runtime.randomness import normal, random_stream, shuffled
+from ..runtime.randomness import random_stream, shuffled
 
-NEIGHBOURS = 12
+GROUPS_PER_NEIGHBOURHOOD = 3  # a mean group is this many times smaller than its neighbourhood, and none twice as large
 
-_SEARCH_WIDTH = 10  # trees are slow or miss much in more dimensions, so wider points are projected
-_SPREAD_ROWS = 4096  # that are enough to find the directions to project on
-_JITTER = 1e-3  # in lengthscales: it stops all the copies of a row from choosing the same few neighbours
-_SPARE_NEIGHBOURS = 5  # asked of a k-d tree, because up to a quarter of its answers come later in the order
-_TREES = 4  # a neighbour that lies across one random tree's cut is seldom across those of all
-_LEAF_ROWS = 512
-_PAIR_BYTES = 16  # of a pair in a leaf: its distance, a copy of that, and a mask
-_MOST_LEAVES = 256  # at a time
+_SEARCH_WIDTH = 32  # wider points are projected on their leading directions, which decide what is near
+_SPREAD_ROWS = 4096  # that are enough to find those directions
+_DIMENSION_ROWS = 128  # around which the dimension is measured, to about a tenth
+_NEAR_RANK, _FAR_RANK = 4, 32  # the neighbours whose distances it compares
+_ROUNDS = 5  # of k-means: the groups need to be compact, not optimal
+_ROWS_PER_CENTER = 32  # that those rounds look at
+_CANDIDATES = 4  # for each place in a neighbourhood, among the rows that are nearest to its group's centre
+_LEAST_CLOSENESS = 1e-4  # its sixth power, which is a vote, is still a normal float32 number
+_MOST_DISTANCES = 2**22  # held at once
 
 
-def earlier_neighbours(points: Tensor, seed: int) -> Tensor:
-    """(n, NEIGHBOURS + 1): near rows that come earlier in a random order, or -1 for none, and last the row itself.
+class Neighbourhood(NamedTuple):
+    rows: Tensor  # (q,): the numbers of some earlier rows, and then those of the group
+    members: int  # how many rows the group has
 
-    ``points`` is (n, d), in float64 and in units of the kernel's lengthscale.
+
+def neighbourhoods(points: Tensor, size: int, seed: int) -> list[Neighbourhood]:
+    """Neighbourhoods of at most ``size`` rows, such that each row of ``points`` (n, d) is in the group of just one."""
+    points = _on_leading_directions(points)
+    mean_size = max(1, size // GROUPS_PER_NEIGHBOURHOOD)
+    labels, order = _clusters(points, -(-len(points) // mean_size), seed).sort(stable=True)
+    points, found, start = points[order], [], 0
+    for cluster in order.split(labels.unique_consecutive(return_counts=True)[1].tolist()):
+        for group in cluster.tensor_split(-(-len(cluster) // (2 * mean_size))):
+            near = _nearest(points[:start], points[start : start + len(group)], size - len(group))
+            found.append(Neighbourhood(torch.cat([order[near], group]), len(group)))
+            start += len(group)
+    return found
+
+
+def dimension(points: Tensor) -> float:
+    """In about how many directions ``points`` (n, d) spread locally: the rows within r of one grow as r^dimension."""
+    sample = points[:: len(points) // _SPREAD_ROWS + 1]
+    if len(sample) <= _FAR_RANK:
+        return 1.0
+    distances = torch.cdist(sample[:: len(sample) // _DIMENSION_ROWS + 1], sample).topk(_FAR_RANK + 1, largest=False)[0]
+    # Copies of a row would give a ratio of 0 or none, and count as a single direction.
+    ratios = (distances[:, _NEAR_RANK] / distances[:, _FAR_RANK]).nan_to_num(0).clamp_min(_NEAR_RANK / _FAR_RANK)
+    return min(points.shape[1], math.log(_NEAR_RANK / _FAR_RANK) / min(float(ratios.log().mean()), -1e-9))
+
+
+def _on_leading_directions(points: Tensor) -> Tensor:
+    """Centred, and in the coordinates of their principal directions, of which the longest comes last."""
+    sample = points[:: len(points) // _SPREAD_ROWS + 1]
+    center = sample.mean(0)
+    directions = torch.linalg.svd(sample - center, full_matrices=False).Vh[:_SEARCH_WIDTH].flip(0)
+    return ((points - center) @ directions.T).float()
+
+
+def _clusters(points: Tensor, count: int, seed: int) -> Tensor:
+    """(n,): each row's cluster by k-means. Clusters are numbered along the last coordinate."""
+    sample = points[shuffled(len(points), random_stream(seed, "neighbours"), points.device)[: _ROWS_PER_CENTER * count]]
+    centers, with_ones = sample[:count], torch.nn.functional.pad(sample.double(), (0, 1), value=1.0)
+    for _ in range(_ROUNDS):
+        labels = _nearest_center(sample, centers)
+        totals = with_ones.new_zeros(count, with_ones.shape[1]).index_put_((labels,), with_ones, accumulate=True)
+        centers = (totals[:, :-1] / totals[:, -1:]).float().where(totals[:, -1:] > 0, centers)
+    return _nearest_center(points, centers[centers[:, -1].argsort()])
+
+
+def _nearest_center(points: Tensor, centers: Tensor) -> Tensor:
+    norms, parts = centers.square().sum(1), points.split(max(1, _MOST_DISTANCES // len(centers)))
+    return torch.cat([torch.addmm(norms, part, centers.T, alpha=-2).min(1).indices for part in parts])
+
+
+def _nearest(earlier: Tensor, group: Tensor, count: int) -> Tensor:
+    """The numbers of the ``count`` rows of ``earlier`` that get the most votes from the rows of the group.
+
+    Each row shares one vote among its nearest. By distance alone, a group's crowded side would take every place.
     """
-    count, device = len(points), points.device
-    if points.shape[1] > _SEARCH_WIDTH:
-        directions = torch.linalg.eigh(points[:: count // _SPREAD_ROWS + 1].T.cov())[1]
-        points = points @ directions[:, -_SEARCH_WIDTH:]
-    random = random_stream(seed, "neighbours")
-    order = shuffled(count, random, device)
-    ordered = points[order] + _JITTER * normal(points.shape, random, device)
-    near = _by_kd_trees(ordered.numpy()) if device.type == "cpu" else _by_random_trees(ordered, random)
-    positions = torch.cat([near, torch.arange(count, device=device)[:, None]], 1)
-    return torch.where(positions >= 0, order[positions], -1)[order.argsort()]
-
-
-def _by_kd_trees(points: np.ndarray) -> Tensor:
-    """(n, NEIGHBOURS). The last quarter of the rows search a tree of all, then the last quarter of the rest."""
-    from scipy.spatial import KDTree
-
-    found, stop = np.full((len(points), NEIGHBOURS), -1), len(points)
-    while stop > 1:
-        start = stop * 3 // 4
-        tree = KDTree(points[:stop], leafsize=32, balanced_tree=False)
-        asked = min(stop, NEIGHBOURS + _SPARE_NEIGHBOURS)
-        near = tree.query(points[start:stop], asked, eps=1, workers=torch.get_num_threads())[1]
-        near = np.where(near < np.arange(start, stop)[:, None], near, -1)
-        near = np.take_along_axis(near, np.argsort(near < 0, axis=1, kind="stable")[:, :NEIGHBOURS], 1)
-        found[start:stop, : near.shape[1]] = near
-        stop = start
-    return torch.from_numpy(found)
-
-
-def _by_random_trees(points: Tensor, random: np.random.Generator) -> Tensor:
-    """`_by_kd_trees` in sorts and matrix products, for a GPU: all pairs are tried within each leaf of a few trees."""
-    if len(points) <= _LEAF_ROWS:
-        return _nearest_earlier(points, torch.arange(len(points), device=points.device)[None])[1]
-    half = len(points) // 2
-    found = [_nearest_earlier(points, _leaves(points, random)) for _ in range(_TREES)]
-    distances, near = (torch.cat([part[half:] for part in parts], 1) for parts in zip(*found))
-    near, order = near.sort(1)
-    distances = distances.gather(1, order)
-    distances[:, 1:].masked_fill_(near[:, 1:] == near[:, :-1], math.inf)  # found by several trees
-    distances, best = distances.topk(NEIGHBOURS, largest=False)
-    return torch.cat([_by_random_trees(points[:half], random), near.gather(1, best).where(distances.isfinite(), -1)])
-
-
-def _leaves(points: Tensor, random: np.random.Generator) -> Tensor:
-    """(leaves, size): row numbers, halved again and again along the line between two members.
-
-    Numbers from n on fill the leaves up, and stand for copies of the first rows.
-    """
-    count = len(points)
-    leaves = 2 ** math.ceil(math.log2(count / _LEAF_ROWS))
-    groups = torch.arange(leaves * math.ceil(count / leaves), device=points.device)[None]
-    while len(groups) < leaves:
-        members = points[groups % count]
-        first, second = random.choice(groups.shape[1], 2, replace=False).tolist()
-        along = (members * (members[:, first] - members[:, second])[:, None]).sum(2)
-        groups = groups.gather(1, along.argsort(1)).view(2 * len(groups), -1)
-    return groups
-
-
-def _nearest_earlier(points: Tensor, leaves: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, the distances and numbers (n, NEIGHBOURS) of the nearest earlier rows of its leaf, or inf, -1."""
-    count, size = len(points), leaves.shape[1]
-    distances = points.new_full((leaves.numel(), NEIGHBOURS), math.inf, dtype=torch.float32)
-    near = leaves.new_zeros(distances.shape)
-    for part in leaves.split(step_size(_PAIR_BYTES * size**2, points.device, _MOST_LEAVES)):
-        members = points[part % count]
-        members = (members - members[:, :1]).float()
-        apart = torch.cdist(members, members).masked_fill_(part[:, None] >= part[:, :, None], math.inf)
-        least, where = apart.topk(min(NEIGHBOURS, size), largest=False)
-        distances[part, : least.shape[2]] = least
-        near[part, : least.shape[2]] = part.gather(1, where.flatten(1)).view(where.shape)
-    return distances[:count], near.where(distances.isfinite(), -1)[:count]
+    if len(earlier) <= count:
+        return torch.arange(len(earlier), device=earlier.device)
+    center = group.mean(0)
+    earlier, group = earlier - center, group - center
+    candidates = earlier.norm(dim=1).topk(min(_CANDIDATES * count, len(earlier)), largest=False, sorted=False).indices
+    distances = torch.cdist(group, earlier[candidates]).clamp_min_(torch.finfo(group.dtype).tiny)
+    votes = (distances.amin(1, keepdim=True) / distances).clamp_min_(_LEAST_CLOSENESS).square_().pow_(3)
+    totals = (votes / votes.sum(1, keepdim=True)).sum(0)
+    return candidates[totals.topk(count, sorted=False).indices]

@@ -10,6 +10,18 @@ from .blas import gram, matmul
 from .damped import DampedInverse
 
 
+def least_damping(core: Tensor, dtype: torch.dtype) -> float:
+    """For a factor in ``dtype`` with the Gram matrix ``core``: less is lost in subtracting nearly equal vectors."""
+    return 2 * torch.finfo(dtype).eps * float(core.trace())
+
+
+def project_rows(factor: Tensor, excluded: Tensor | None, team: Team) -> None:
+    """Take from each row of ``factor`` (r, n), in place, its part along the unit vector ``excluded`` (n, 1)."""
+    if excluded is not None:
+        along = team.sum(matmul(factor, excluded.to(factor.dtype)))
+        factor.addmm_(along, excluded.T.to(factor.dtype), alpha=-1)
+
+
 class LowRankInverse:
     """(F.T @ F + damping I)^-1 for each of ``dampings``, on the complement of the unit vector ``excluded`` if given.
 
@@ -17,12 +29,9 @@ class LowRankInverse:
     """
 
     def __init__(self, factor: Tensor, dampings: Sequence[float], excluded: Tensor | None, team: Team) -> None:
-        if excluded is not None:
-            along = team.sum(matmul(factor, excluded.to(factor.dtype)))
-            factor.addmm_(along, excluded.T.to(factor.dtype), alpha=-1)
+        project_rows(factor, excluded, team)
         core = team.sum(gram(factor))
-        # A smaller damping would be lost when the identity subtracts nearly equal vectors.
-        floor = 2 * torch.finfo(factor.dtype).eps * float(core.trace())
+        floor = least_damping(core, factor.dtype)
         dampings = [max(damping, floor) for damping in dampings]
         self._factor = factor
         self._team = team

@@ -1,108 +1,139 @@
 """A sparse inverse Cholesky factor of what a low-rank factor leaves out.
 
-What a rough kernel leaves out is local, so each row is predicted well by its nearest earlier rows.
+What a rough kernel leaves out is local, so each group of rows is predicted well by the nearest rows before it (a block
+form of Vecchia's approximation). A group shares one dense factor, so hundreds of neighbours cost only matrix products.
 """
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from ..runtime.memory import step_size
-from ..runtime.team import ALONE
-from .preconditioner import LowRankInverse
+from .blas import gram, matmul
+from .damped import DampedInverse
+from .neighbours import Neighbourhood
+from .preconditioner import least_damping
 
-_MOST_FACTOR_ROWS = 256  # transposed at a time
-# The most that one step may allocate: on the CPU to stay near the cache, and on a GPU enough to hide its launches.
-_GATHER_BYTES = {"cpu": 7 * 2**20, "cuda": 2**30}
-_BLOCK_BYTES = {"cpu": 2**27, "cuda": 2**30}
-_ROW_COPIES, _BLOCK_COPIES = 10, 12  # float64 temporaries in evaluating a kernel: of its rows, and of its block
+_STRIPS_PER_NEIGHBOURHOOD = 16  # G is held in strips of equal height, and each group fills half a strip with zeros
+_GRAM_ROWS = 4096  # of G F.T at a time: fewer would spend their time adding up Gram matrices
 _ROUNDING = 100  # in units of the factor's precision: what subtracting it from a diagonal entry may be off by
 
 
 class LowRankPlusSparseInverse:
-    """(F.T @ F + (G.T @ G)^-1)^-1, where G is the sparse inverse factor of A - F.T @ F + damping I.
+    """(F.T @ F + (G.T @ G)^-1)^-1, where G is the sparse inverse factor of A - F.T @ F + damping I, for each damping.
 
-    It works in one process. If constructing it fails, F is still whole, and can serve a `LowRankInverse`.
+    It works in one process. Raises ``torch.linalg.LinAlgError`` where rounding leaves that difference indefinite; F
+    can then still serve a `LowRankInverse`.
 
-    factor: F (r, n), which the first solve overwrites.
-    blocks: maps index sets (b, q) to the (b, q, q) blocks of A.
-    groups: (n, q), from `earlier_neighbours`.
+    factor: F (r, n). It may later lose its part along ``excluded``, which changes nothing on the complement.
+    block: maps row numbers (q,) to a new (q, q) block of A, in the dtype of F.
     excluded: None, or a unit vector (n, 1) on whose complement to invert.
-    width: the most features that ``blocks`` holds for a row, which sets how many sets it is given at once.
     """
 
     def __init__(
         self,
         factor: Tensor,
-        blocks: Callable[[Tensor], Tensor],
-        groups: Tensor,
-        damping: float,
+        block: Callable[[Tensor], Tensor],
+        neighbourhoods: Sequence[Neighbourhood],
+        dampings: Sequence[float],
         excluded: Tensor | None,
-        width: int,
     ) -> None:
-        self._factor = factor
-        self._index = groups.clamp_min(0)
-        self._values = _inverse_rows(_explained(factor, self._index), blocks, groups, damping, width)
-        by_column = self._index.flatten().argsort(stable=True)
-        offsets = torch.searchsorted(self._index.flatten()[by_column], groups[:, -1].contiguous())
-        self._transposed = by_column // groups.shape[1], offsets, self._values.flatten()[by_column]
-        self._unit = None if excluded is None else torch.nn.functional.normalize(self._whiten(excluded), dim=0)
+        self._parts = [_DampedPart(factor, neighbourhoods) for _ in dampings]
+        by_row = factor.T.contiguous()  # rows are gathered five times as fast as columns
+        failures = []
+        for number, (rows, members) in enumerate(neighbourhoods):
+            columns = by_row.index_select(0, rows)
+            remainder = block(rows)
+            remainder.diagonal().mul_(1 + _ROUNDING * torch.finfo(factor.dtype).eps)
+            remainder -= gram(columns)
+            for part, damping in zip(self._parts, dampings):
+                inverse_rows, failed = _last_inverse_rows(remainder, damping, members)
+                part.add(number, inverse_rows, columns)
+                failures.append(failed)
+        if torch.stack(failures).any():
+            raise torch.linalg.LinAlgError("what the factor leaves out is not positive definite")
+        for part in self._parts:
+            part.finish(excluded)
+
+    @property
+    def nbytes(self) -> int:
+        """Beside those of F."""
+        return sum(part.strips.nbytes for part in self._parts)
 
     def solve(self, rhs: Tensor, which: Tensor) -> Tensor:
-        white = self._whiten(rhs)
-        white = white if self._unit is None else white - self._unit * (self._unit.T @ white)
-        index, offsets, values = self._transposed
-        return embedding_bag(index, self._inner.solve(white, which), offsets, mode="sum", per_sample_weights=values)
+        """Column j of ``rhs`` (n, k) solved with the damping numbered ``which[j]``."""
+        size = rhs.norm(dim=0).clamp_min(torch.finfo(rhs.dtype).tiny)  # unit columns stay within float32's range
+        solution = torch.zeros_like(rhs)
+        for number, part in enumerate(self._parts):
+            solution = torch.where(which == number, part.solve(rhs / size), solution)
+        return solution * size
 
-    @cached_property
-    def _inner(self) -> LowRankInverse:
-        """(G F.T F G.T + I)^-1."""
-        for rows in _strips(self._factor):
-            rows.copy_(self._whiten(rows.T).T)
-        return LowRankInverse(self._factor, [1.0], self._unit, ALONE)
+
+def _last_inverse_rows(matrix: Tensor, damping: float, count: int) -> tuple[Tensor, Tensor]:
+    """The last ``count`` rows of the inverse Cholesky factor of matrix + damping I, and a flag if there is none."""
+    damped = matrix.clone().T  # LAPACK's order
+    damped.diagonal().add_(damping)
+    lower, failed = torch.linalg.cholesky_ex(damped)
+    last = matrix.new_zeros(count, len(matrix))
+    last[:, -count:].diagonal().fill_(1)
+    return torch.linalg.solve_triangular(lower.T, last.T, upper=True).T, failed
+
+
+class _DampedPart:
+    """The inverse for one damping. With D^-1 = G.T G, it is D^-1 - D^-1 F.T (I + F D^-1 F.T)^-1 F D^-1."""
+
+    def __init__(self, factor: Tensor, neighbourhoods: Sequence[Neighbourhood]) -> None:
+        size = max(len(rows) for rows, _ in neighbourhoods)
+        height = -(-size // _STRIPS_PER_NEIGHBOURHOOD)
+        counts = [-(-members // height) for _, members in neighbourhoods]
+        padded = [torch.nn.functional.pad(rows, (0, size - len(rows))) for rows, _ in neighbourhoods]
+        self.strips = factor.new_zeros(sum(counts), height, size)  # the rows of G, at the columns of their index
+        self._index = torch.cat([rows.expand(count, -1) for rows, count in zip(padded, counts)])
+        self._by_group = self.strips.split(counts)
+        self._factor = factor
+        self._pending: list[Tensor] = []  # rows of G F.T
+        self._core = factor.new_zeros(len(factor), len(factor), dtype=torch.float64)  # the Gram matrix of all others
+        self._unit: Tensor | None = None
+
+    def add(self, group: int, inverse_rows: Tensor, columns: Tensor) -> None:
+        """Take a group's rows of G, given the columns of F, as (q, r), in its neighbourhood."""
+        self._by_group[group].flatten(0, 1)[: len(inverse_rows), : inverse_rows.shape[1]] = inverse_rows
+        self._pending.append(matmul(inverse_rows, columns))
+        if sum(map(len, self._pending)) >= _GRAM_ROWS or group == len(self._by_group) - 1:
+            self._core += gram(torch.cat(self._pending).T)
+            self._pending = []
+
+    def finish(self, excluded: Tensor | None) -> None:
+        core = self._core
+        self._damping = max(1.0, least_damping(core, self._factor.dtype))
+        if excluded is not None:
+            unit = self._whiten(excluded)
+            unit = unit / unit.norm()
+            along = matmul(self._factor, self._transposed(unit).to(self._factor.dtype)).double()
+            core -= along * along.T
+            self._unit = unit
+        self._inverse = DampedInverse.of(core, [self._damping])
+        del self._core
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        factor = self._factor
+        small = matmul(factor, self._sparse_solve(rhs).to(factor.dtype)).double()
+        explained = matmul(self._inverse.solve_all(small)[:, 0].T.to(factor.dtype), factor).T
+        return self._sparse_solve(rhs - explained) / self._damping
+
+    def _sparse_solve(self, v: Tensor) -> Tensor:
+        """D^-1 v, on the complement of the excluded vector."""
+        white = self._whiten(v)
+        if self._unit is not None:
+            white -= self._unit * (self._unit * white).sum((0, 1))
+        return self._transposed(white)
 
     def _whiten(self, v: Tensor) -> Tensor:
-        """G @ v."""
-        return embedding_bag(self._index, v.contiguous(), mode="sum", per_sample_weights=self._values.to(v.dtype))
+        """G @ v in float64, as (strips, height, k)."""
+        return torch.bmm(self.strips, v.to(self.strips.dtype)[self._index]).double()
 
-
-def _strips(factor: Tensor) -> tuple[Tensor, ...]:
-    """The rows of F, as many at a time as can be copied twice."""
-    return factor.split(step_size(2 * factor.shape[1] * factor.itemsize, factor.device, _MOST_FACTOR_ROWS))
-
-
-def _sets_at_a_time(bytes_each: int, most_bytes: dict[str, int], device: torch.device) -> int:
-    return step_size(bytes_each, device, most_bytes[device.type] // bytes_each)
-
-
-def _explained(factor: Tensor, index: Tensor) -> Tensor:
-    """The blocks of F.T @ F on each neighbourhood."""
-    size = index.shape[1]
-    total = factor.new_zeros(len(index), size, size)
-    for rows in _strips(factor):
-        columns = rows.T.contiguous()
-        step = _sets_at_a_time(size * max(size, len(rows)) * factor.itemsize, _GATHER_BYTES, factor.device)
-        for part, sets in zip(total.split(step), index.split(step)):
-            gathered = columns.index_select(0, sets.flatten()).unflatten(0, sets.shape)
-            part.baddbmm_(gathered, gathered.mT)
-    return total
-
-
-def _inverse_rows(
-    explained: Tensor, blocks: Callable[[Tensor], Tensor], groups: Tensor, damping: float, width: int
-) -> Tensor:
-    """The last row of the inverse Cholesky factor of each neighbourhood's block: the entries of G."""
-    rows, size = [], groups.shape[1]
-    step = _sets_at_a_time(8 * size * (_ROW_COPIES * width + _BLOCK_COPIES * size), _BLOCK_BYTES, groups.device)
-    for part, sets in zip(explained.split(step), groups.split(step)):
-        whole, present = blocks(sets.clamp_min(0)), sets >= 0
-        remainder = (whole - part) * (present[:, None] & present[:, :, None])
-        rounding = _ROUNDING * torch.finfo(part.dtype).eps * whole.diagonal(dim1=1, dim2=2)
-        remainder.diagonal(dim1=1, dim2=2).add_(rounding + damping)
-        last = torch.zeros_like(remainder[:, :, :1])
-        last[:, -1] = 1
-        rows.append(torch.linalg.solve_triangular(torch.linalg.cholesky(remainder).mT, last, upper=True)[:, :, 0])
-    return torch.cat(rows)
+    def _transposed(self, white: Tensor) -> Tensor:
+        """G.T @ white in float64, as (n, k)."""
+        terms = torch.bmm(white.to(self.strips.dtype).mT, self.strips).mT.flatten(0, 1).double()
+        total = terms.new_zeros(self._factor.shape[1], terms.shape[1])
+        return total.index_put_((self._index.flatten(),), terms, accumulate=True)  # `index_add_` sums in no fixed order

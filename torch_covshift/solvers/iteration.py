@@ -26,6 +26,7 @@ PREDICTION_ERROR = 4e-4  # what the estimate may reach, so that the error itself
 _COEFFICIENT_ERROR = 0.3  # of tol: a gradient that is a single number can be 30 times as far off as they are
 _LEAST_COEFFICIENT_ERROR = 1e-7  # float64 cannot always do better
 _MARGIN = 0.85  # the running residual drifts from the true one, so aim a little lower
+_MOST_HIDDEN = 0.7  # of tol: a round makes up for so much known rounding, and must still be able to reach its aim
 MOST_ITERATIONS = 5000
 _LEAST_GAIN = 3  # a round that shrinks a residual by a smaller factor is held up by rounding or by its preconditioner
 _HOPELESS = 0.9  # the share of its residual that a round may leave, if nothing can be raised
@@ -47,6 +48,7 @@ class System(ABC):
 
     team: Team
     patience: int  # iterations after which a stronger preconditioner would have paid for itself
+    expected_seconds = 0.0  # of a solve, for the progress bar; 0 if unknown
 
     @abstractmethod
     def multiply(self, v: Tensor, which: Tensor) -> Tensor:
@@ -65,6 +67,10 @@ class System(ABC):
     @abstractmethod
     def check(self, rhs: Tensor, solution: Tensor, which: Tensor, allowed: Tensor) -> Check:
         """The true residual, accurate enough to tell whether each column's norm is within ``allowed``."""
+
+    def confirm(self, rhs: Tensor, solution: Tensor, running: Tensor, which: Tensor, allowed: Tensor) -> Check:
+        """`check` after a round, whose ``running`` residual may do if it is shown to be within ``allowed``."""
+        return self.check(rhs, solution, which, allowed)
 
     @abstractmethod
     def at_probes(self, solutions: Tensor) -> Tensor:
@@ -129,7 +135,7 @@ class IterativeSolver(Solver):
     ) -> Outcome:
         """Solve ``rhs`` (., k) at each penalty, from ``start`` (., k) or (., p k). ``max_iter`` beats ``budget``."""
         limit = self.max_iter or budget
-        with progress_bar("conjugate gradients", total=100, unit="%") as bar:
+        with progress_bar("conjugate gradients", total=100, unit="%", seconds=system.expected_seconds) as bar:
             run = _Run(system, rhs, problem, probes, self.tol, callback, bar)
             if start is not None:
                 run.accept(start.repeat(1, len(run.columns) // start.shape[1]))
@@ -195,11 +201,12 @@ class _Run:
         """Run one round and adapt the system to its result. Returns whether another could help."""
         system, before = self.system, self.shares
         allowed = min(most_iterations, system.patience)
+        hidden = self.hidden.clamp_min(0).minimum((_MOST_HIDDEN * self.tol * self.scale) ** 2)
         result = conjugate_gradient(
             lambda v, columns: system.multiply(v, self.which[columns]),
             lambda residual, columns: system.precondition(residual, self.which[columns]),
             system.dot,
-            lambda state: torch.stack(self._measure(state, margin=_MARGIN)),
+            lambda state: torch.stack(self._measure(state, hidden[state.columns], _MARGIN)),
             self.solution,
             self.residual,
             allowed,
@@ -207,7 +214,7 @@ class _Run:
             self.preconditioned,
         )
         self.stopped = result.stopped
-        self.accept(result.solution)
+        self.accept(result.solution, None if self.for_gradients else result.residual)
         if self.converged or self.stopped or result.iterations == most_iterations:
             return False
         stuck = ~(self.excess <= 1) & ~(self.shares < before / _LEAST_GAIN)
@@ -223,9 +230,12 @@ class _Run:
             self._measure_afresh()
         return changed or (hopeful and result.iterations > 0)
 
-    def accept(self, solution: Tensor) -> None:
+    def accept(self, solution: Tensor, running: Tensor | None = None) -> None:
         """Take the new solution, except in columns where rounding has made it far worse."""
-        check = self.system.check(self.rhs, solution, self.which, self.tol * self.scale)
+        if running is None:
+            check = self.system.check(self.rhs, solution, self.which, self.tol * self.scale)
+        else:
+            check = self.system.confirm(self.rhs, solution, running, self.which, self.tol * self.scale)
         preconditioned = self.system.precondition(check.residual, self.which)
         excess, shares = self._measure(Iterate(solution, check.residual, preconditioned, self.columns), check.hidden)
         better = shares <= _DIVERGED * self.shares

@@ -19,6 +19,11 @@ from .probes import LabelledSample, Probes
 _COPIES_OF_ROWS = 4  # that an exact fit holds in float64: the rows, scaled, and packed for each side of a product
 
 
+def bytes_of_rows(count: int, width: int) -> int:
+    """What an exact fit needs for its copies of so many rows, with so many features and outputs together."""
+    return 8 * _COPIES_OF_ROWS * count * width
+
+
 @dataclass(frozen=True)
 class Problem:
     """For each penalty, minimise (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2."""
@@ -61,7 +66,7 @@ class Problem:
         """A copy of every process's rows, in memory."""
         rows = self.rows
         with rows.team.together():
-            needed = 8 * _COPIES_OF_ROWS * rows.count * (rows.width + len(rows.label_mean))
+            needed = bytes_of_rows(rows.count, rows.width + len(rows.label_mean))
             require_memory(needed, rows.device, f"an exact fit of {rows.count:,} rows", "use solvers.Nystrom")
         return rows.whole()
 

@@ -13,7 +13,7 @@ from ...state import saved_as
 from ..base import Callback, Job
 from ..iteration import MOST_ITERATIONS, IterativeSolver
 from ..precision import product_dtype
-from ..problem import Problem
+from ..problem import Problem, bytes_of_rows
 from .base import PreparedRows, RowFit
 from .matrix import WeightedKernel
 from .preconditioner import LowRankPreconditioner, Preconditioner
@@ -56,9 +56,12 @@ class ConjugateGradient(IterativeSolver):
     def check(self, job: Job) -> None:
         super().check(job)
         columns = job.outputs * job.penalties
-        description = f"solving {columns:,} columns of {job.count:,} rows"
-        needed = 8 * _VECTORS * job.count * columns
-        require_memory(needed, job.example.device, description, "fit fewer outputs or penalties at once")
+        vectors, rows = 8 * _VECTORS * job.count * columns, bytes_of_rows(job.count, job.example.shape[1] + job.outputs)
+        description, alternative = f"an exact fit of {job.count:,} rows", "use solvers.Nystrom"
+        if columns > 1 and vectors > rows:
+            description = f"solving {columns:,} columns of {job.count:,} rows"
+            alternative = "fit fewer outputs or penalties at once"
+        require_memory(vectors + rows, job.example.device, description, alternative)
 
 
 class PreparedIterations(PreparedRows):

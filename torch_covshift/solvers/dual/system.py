@@ -19,6 +19,9 @@ _MOST_HELD_BYTES = 2**27  # of a stored matrix that is kept from one solve to th
 _ROWS_PER_SAMPLED_ROW = 128  # so that the sample costs a few percent of a product
 _FEWEST_SAMPLED, _MOST_SAMPLED = 256, 2048  # rows: these give the rounding to about 5% and 2%
 _FLOAT32_CHECKS = 2  # in one solve: if the second fails too, refinement needs a residual with less rounding
+_LARGEST_ROUNDING = 0.6  # of the tolerance, in a residual: it and the rest add in squares, so this leaves 0.8
+_LIGHT_SHARE = 1e-12  # of the largest weight: dividing by the root of more leaves ten digits
+_LARGEST_PRIOR = 10  # times the mean k(x, x): a row beyond it could hold much of the rounding, and not be sampled
 _STANDARD_ERRORS = 2  # added to what the sample says that rounding hides
 
 
@@ -49,9 +52,10 @@ class RowSystem(System):
         self._stores = stores
         self._root = matrix.root[matrix.own]
         self._dampings = matrix.root.new_tensor(matrix.dampings)
-        self._tolerated_rounding = costs.tolerated_rounding(len(matrix), matrix.x.device)
+        self._samples_rounding = costs.samples_rounding(len(matrix), matrix.x.shape[1], matrix.x.device)
         self._float32_checks = 0
-        self._checked_in_float32 = False
+        self._may_confirm = False
+        self._checked_by_sample = False
         self._use(dtype)
         self.preconditioner = precondition(self._operator)
         self.patience = self.preconditioner.patience
@@ -59,8 +63,11 @@ class RowSystem(System):
     @contextmanager
     def solving(self) -> Iterator[None]:
         """Around each solve. A large stored matrix is let go afterwards, as the system may be kept for long."""
-        self._float32_checks = _FLOAT32_CHECKS if self._tolerated_rounding else 0
+        self._float32_checks = _FLOAT32_CHECKS if self._samples_rounding else 0
+        self._may_confirm = self._samples_rounding and self._has_even_rows
         self._store(self.preconditioner.iterations)
+        cost = (self.preconditioner.iterations + 1) * self._operator.cost(self._columns)
+        self.expected_seconds = costs.expected_seconds(cost, self._operator.device, self.team.size)
         try:
             yield
         finally:
@@ -83,19 +90,31 @@ class RowSystem(System):
     def norm(self, residual: Tensor, preconditioned: Tensor) -> Tensor:
         return self.dot(residual, residual).sqrt()
 
+    def confirm(self, rhs: Tensor, solution: Tensor, running: Tensor, which: Tensor, allowed: Tensor) -> Check:
+        """Only rounding parts the running residual from the true one, and float64 on sampled rows shows how far."""
+        if self._may_confirm and (self.norm(running, running) <= allowed).all():
+            coefficients = self.coefficients(solution)
+            exact = self._product(self._on_sample, coefficients)
+            values = self._implied_values(rhs - running - self._dampings[which] * solution, coefficients, exact)
+            rounding = values[self._sample] - exact
+            if (self._size(rounding) <= _LARGEST_ROUNDING * allowed).all():
+                self._checked_by_sample = True
+                return Check(running, self._hidden(running, rounding), values)
+        return self.check(rhs, solution, which, allowed)
+
     def check(self, rhs: Tensor, solution: Tensor, which: Tensor, allowed: Tensor) -> Check:
         """A float64 pass costs 2 to 64 float32 ones, so where rounding is small it is made on sampled rows only."""
         coefficients = self.coefficients(solution)
         if self._operator.dtype == torch.float32 and self._float32_checks:
-            exact, rounded = (self._product(operator, coefficients) for operator in self._on_sample)
-            rounding = ((exact - rounded).square().mean(0) * self._matrix.weights.sum()).sqrt()
-            if (rounding <= self._tolerated_rounding * allowed).all():
+            exact = self._product(self._on_sample, coefficients)
+            rounded = self._product(self._on_sample_in_float32, coefficients)
+            if (self._size(exact - rounded) <= _LARGEST_ROUNDING * allowed).all():
                 self._float32_checks -= 1
-                self._checked_in_float32 = True
+                self._checked_by_sample = True
                 values = self._product(self._operator, coefficients)
                 residual = rhs - self._image(values, solution, which)
                 return Check(residual, self._hidden(residual, values[self._sample] - exact), values)
-        self._float32_checks, self._checked_in_float32 = 0, False
+        self._float32_checks, self._checked_by_sample = 0, False
         values = self._product(self._operator if self._operator.dtype == torch.float64 else self._precise, coefficients)
         return Check(rhs - self._image(values, solution, which), torch.zeros_like(allowed), values)
 
@@ -104,8 +123,9 @@ class RowSystem(System):
         return self._product(self._on_points, self.coefficients(solutions / size)) * size
 
     def raise_precision(self) -> bool:
-        if self._checked_in_float32:  # the first thing to try is a better residual
-            self._float32_checks, self._checked_in_float32 = 0, False
+        if self._checked_by_sample:  # the first thing to try is a better residual
+            self._float32_checks = 0
+            self._may_confirm = self._checked_by_sample = False
             return True
         single = self._operator.dtype == torch.float32
         if single:
@@ -141,9 +161,33 @@ class RowSystem(System):
         return torch.searchsorted(weights.cumsum(0), steps * weights.sum())
 
     @cached_property
-    def _on_sample(self) -> list[KernelOperator]:
-        rows = self._matrix.x[self._sample]
-        return [self._matrix.operator(dtype, rows, shared=True) for dtype in (torch.float64, torch.float32)]
+    def _on_sample(self) -> KernelOperator:
+        return self._matrix.operator(torch.float64, self._matrix.x[self._sample], shared=True)
+
+    @cached_property
+    def _on_sample_in_float32(self) -> KernelOperator:
+        return self._matrix.operator(torch.float32, self._matrix.x[self._sample], shared=True)
+
+    @cached_property
+    def _has_even_rows(self) -> bool:
+        matrix = self._matrix
+        return bool(matrix.diagonal.max() * matrix.weights.mean() <= _LARGEST_PRIOR * matrix.level)
+
+    def _implied_values(self, image: Tensor, coefficients: Tensor, exact: Tensor) -> Tensor:
+        """(n, c): K @ coefficients, from its centred ``image`` under S and its ``exact`` values at the sampled rows."""
+        matrix = self._matrix
+        values = self.team.join(image, len(matrix)) / matrix.root
+        if matrix.intercept:
+            values += (exact - values[self._sample]).mean(0)
+        light = (matrix.weights <= _LIGHT_SHARE * matrix.weights.max()).nonzero()[:, 0]
+        if len(light):
+            on_light = matrix.operator(torch.float64, matrix.x[light], shared=True)
+            values[light] = self._product(on_light, coefficients)
+        return values
+
+    def _size(self, errors: Tensor) -> Tensor:
+        """(c,): about the weighted norm over all rows, of errors at the sampled ones."""
+        return (errors.square().mean(0) * self._matrix.weights.sum()).sqrt()
 
     def _hidden(self, residual: Tensor, rounding: Tensor) -> Tensor:
         """The true squared norm less that of ``residual``, given the error of its product at the sampled rows."""
