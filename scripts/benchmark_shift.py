@@ -21,6 +21,7 @@ from tables import NAMES, table
 import torch_covshift as cs
 
 SLOPES = {"moderate": 1.0, "strong": 2.5}
+UNSEEN = ["wages", "health", "baseball", "census"]  # the other tables had a part in choosing the defaults
 
 
 class Task(NamedTuple):
@@ -96,9 +97,10 @@ def fit(task: Task) -> cs.ShiftRegressor:
 
 
 def interval_shares(model: cs.ShiftRegressor, task: Task) -> tuple[float, float]:
-    """The shares of 90% intervals that cover their label, and that are finite."""
+    """The share of the finite 90% intervals that cover their label, and the share that are finite."""
     low, high = model.interval(task.x_target)
-    return float(np.mean((low <= task.y_target) & (task.y_target <= high))), float(np.isfinite(high).mean())
+    finite = np.isfinite(high)
+    return float(((low <= task.y_target) & (task.y_target <= high))[finite].mean()), float(finite.mean())
 
 
 def warm_up() -> None:
@@ -111,7 +113,8 @@ def accuracy(quick: bool) -> None:
     warm_up()
     header("table", "shift", "boosting", "GPyTorch GP", "ShiftRegressor", "covered", "finite")
     results = []
-    for name in ["concrete"] if quick else NAMES:
+    names = ["baseball"] if quick else NAMES
+    for name in names:
         for shift, slope in SLOPES.items():
             task = make_task(name, slope, 100 if quick else 500)
             model = fit(task)
@@ -119,8 +122,10 @@ def accuracy(quick: bool) -> None:
             errors = np.array([*errors, task.error(model.predict(task.x_target))]) / peer_error(tuned_rbf, task)
             results.append([*errors, *interval_shares(model, task)])
             row(name, shift, *results[-1])
-    for shift, part in zip(SLOPES, np.reshape(results, (-1, len(SLOPES), 5)).swapaxes(0, 1)):
-        row("mean", shift, *gmean(part[:, :3]), *part[:, 3:].mean(0))
+    by_table = np.reshape(results, (-1, len(SLOPES), 5))
+    for title, chosen in {"mean of all": by_table, "mean of the unseen": by_table[np.isin(names, UNSEEN)]}.items():
+        for shift, part in zip(SLOPES, chosen.swapaxes(0, 1)):
+            row(title, shift, *gmean(part[:, :3]), *part[:, 3:].mean(0))
 
 
 def speed(quick: bool) -> None:

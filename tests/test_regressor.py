@@ -6,7 +6,7 @@ import torch
 from torch.distributions import Normal
 
 import torch_covshift as cs
-from torch_covshift.search.sizes import Sizes
+from torch_covshift.selection.sizes import Sizes
 
 
 def curved(seed, count=300, noise=0.1):

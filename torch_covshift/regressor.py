@@ -132,7 +132,7 @@ class ShiftRegressor(Model[ShiftFit]):
         shift.warn()
         found = search.run(shift)
 
-        held_ratios = (source.weights * shift.ratios[source.rows])[found.held.rows]
+        held_ratios = found.held.ratios
         infinite = None if target is None else share_infinite(target, shift.ratio, held_ratios, found.ensemble.reach)
         predictions = torch.full_like(source.y, torch.nan).index_copy_(0, found.held.rows, found.predictions)
         self.state = ShiftFit(

@@ -16,6 +16,7 @@ from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
 _MOST_NAMED = 5
+_NO_GAIN = 5e-4  # which would be printed as 0.0%
 
 
 @saved_as("Report")
@@ -170,6 +171,8 @@ class Report:
             getattr(self.weighting, name) for name in ("asked", "exponent", "gain", "error")
         )
         used = {0: "None", 1: "Truncated ratios"}.get(exponent, f"Truncated ratios to the power {exponent}")  # type: ignore[call-overload]
+        if gain is not None and not exponent and abs(gain) < _NO_GAIN:
+            return "None: they would make no difference."
         if gain is not None:
             change = f"{'lower' if gain > 0 else 'raise'} the estimated target risk by {abs(gain):.1%} (+- {error:.1%})"
             if exponent:

@@ -22,23 +22,36 @@ class HeldOut:
     rows: Tensor  # (h,): their numbers in the `Source`
     groups: Tensor  # (n,): the codes of all source rows, as they were held out
     mass: Tensor  # (h,): survey weights times truncated ratios
+    ratios: Tensor  # (h,): the same without truncation
     errors: Tensor  # (h, k), raised by as much as learning the kernel on these rows has flattered them
     scores: Tensor  # (h, k): each error over its expected size, raised likewise
     one_at_a_time: bool  # or else in folds
 
     def root_mean_square(self, mass: Tensor) -> tuple[float, float, float]:
         """The error with these weights (h,), and the ends of a 90% range for it, in which each group counts once."""
-        from scipy.special import stdtrit
-
         losses, shares = self.errors.square().mean(1), mass / mass.sum()
         risk = float(shares @ losses)
         if not risk > 0:
             return 0.0, 0.0, 0.0
         groups = numbered(self.groups[self.rows])
-        freedom = max(1.0, 1 / float(group_sums(shares, groups).square().sum()) - 1)
+        freedom = 1 / float(group_sums(shares, groups).square().sum()) - 1
         relative_error = float(group_sums(shares * (losses / risk - 1), groups).norm())
-        factor = math.exp(stdtrit(freedom, (1 + USUAL_COVERAGE) / 2) * relative_error / 2)
+        factor = math.exp(_student(freedom) * relative_error / 2)
         return risk**0.5, risk**0.5 / factor, risk**0.5 * factor
+
+
+def allowance_for_few_groups(design_effects: Tensor) -> float:
+    """How much Student's quantile grows when rows with these design effects (h,) count for what they are worth.
+
+    The conformal quantile allows for having few rows, but it counts the rows of one group as independent.
+    """
+    return _student(float(design_effects.reciprocal().sum()) - 1) / _student(len(design_effects) - 1)
+
+
+def _student(freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(1.0, freedom), (1 + USUAL_COVERAGE) / 2))
 
 
 def outweighed(held_ratios: Tensor, ratios: Tensor, coverage: float = USUAL_COVERAGE) -> Tensor:

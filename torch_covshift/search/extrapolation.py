@@ -20,6 +20,7 @@ _STRAIGHT = 0.3  # a feature is straight if its slopes deviate by less than this
 _LEAST_VARIANCE = 0.01  # of standardised rows in any direction
 _TYPICAL = 0.3  # rows lose the trend below this ratio of their squared Euclidean to their Mahalanobis distance
 _BEND = 5.0  # with this, the 90% interval for x^2 still covers at 6 deviations
+_FARTHEST = 1e100  # standard deviations, whose square is still finite
 _SAME_VALUE = 1e-6  # relative; above the rounding of float32
 # A feature is idle if it moves the fit by less than this share of the noise variance, or than 10 rows' worth of it.
 _IDLE, _IDLE_ROWS = 0.1, 10
@@ -62,7 +63,7 @@ class Reach:
         """(q,) in squared typical errors. It is infinite where a feature that the source holds constant differs."""
         scaling = self.scaling
         unseen = self.watched & (scaling.gain == 0) & ~x.double().isclose(scaling.low, _SAME_VALUE, 0)
-        return (beyond(scaling, x) * self.rates).square().sum(1).masked_fill(unseen.any(1), torch.inf)
+        return (beyond(scaling, x).abs() @ self.rates).square().masked_fill(unseen.any(1), torch.inf)
 
     def distance(self, x: Tensor) -> Tensor:
         """(q,): the standard deviations by which a row passes the range, in its farthest watched feature."""
@@ -71,7 +72,7 @@ class Reach:
 
 def beyond(scaling: Scaling, x: Tensor) -> Tensor:
     """(q, d): what ``scaling`` clamps off each value, in its units."""
-    return (x.double() - x.double().clamp(scaling.low, scaling.high)) * scaling.gain
+    return ((x.double() - x.double().clamp(scaling.low, scaling.high)) * scaling.gain).clamp(-_FARTHEST, _FARTHEST)
 
 
 def source_range(x: Tensor, limits: tuple[Tensor, Tensor]) -> Scaling:

@@ -28,6 +28,7 @@ _MISMATCHED, _MATCHED = 0.65, 0.35
 _ERROR_OF_A_CHANCE = 12**-0.5  # for one row: the deviation of a uniform rank
 
 
+@torch.no_grad()
 def match_distances(kernel: nn.Module, x: Tensor, groups: Tensor, mass: Tensor, target: Tensor, seed: int) -> Tensor:
     """(n,) codes: ``groups`` themselves if they stand far enough apart, and else unions of them.
 

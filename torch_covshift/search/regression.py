@@ -9,10 +9,11 @@ from ..kernels import Linear, Matern, Polynomial
 from ..preprocessing.copies import Source
 from ..preprocessing.labels import label_limits
 from ..preprocessing.scaling import Scaling, keep_units, plausible_range, standardise
-from ..ridge import KernelRidge
+from ..ridge import ridge_path
+from ..selection.sizes import sizes_for
 from ..selection.validation import group_count, holdout_order
 from ..solvers import Job, Solver, choose
-from .calibration import HeldOut
+from .calibration import HeldOut, allowance_for_few_groups
 from .candidates import Candidate, Weighting
 from .ensemble import Ensemble, mean_level, stack
 from .extrapolation import Slopes, hardly_used, source_range
@@ -20,8 +21,7 @@ from .families import default_families, has_units, own_family
 from .learning import Learned
 from .matching import match_distances
 from .shift import Shift
-from .sizes import sizes_for, solver_for
-from .trials import Bench
+from .trials import Bench, solver_for
 
 WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
 
@@ -86,9 +86,10 @@ class Search:
     def idle_columns(self, columns: list[int]) -> list[int]:
         """Those of ``columns`` that vary in the source but that a pilot fit hardly uses."""
         first, rows = self.first, self.shuffled[:_SAMPLE_ROWS]
-        pilot = KernelRidge(first.kernel, first.penalty * len(self.shuffled) / len(rows))
-        pilot.fit(first.source.x[rows], first.labels[rows], first.precisions[rows])
-        errors = (first.labels[rows] - pilot(first.source.x[rows])).square().mean(0).sqrt()
+        penalty = first.penalty * len(self.shuffled) / len(rows)
+        x, labels, precisions = first.source.x[rows], first.labels[rows], first.precisions[rows]
+        path = ridge_path(first.kernel, x, labels, [penalty], precisions, leave_one_out=True)
+        pilot, errors = path.select(0), path.loo_residuals[0].square().mean(0).sqrt()
 
         def is_idle(column: int) -> bool:
             return hardly_used(lambda x: pilot(self.scaling(x)), self.source.x[rows], column, errors, len(rows))
@@ -146,7 +147,10 @@ class Search:
         most_doubt = max(1.0, _UNUSUAL_DOUBT * float((doubts / noise).quantile(_NEARLY_ALL)))
         ensemble = replace(ensemble, gauge=gauge, most_doubt=most_doubt)
         scores = errors / (noise + doubts).sqrt()[:, None]
-        held = HeldOut(bench.held, bench.groups, mass, errors, scores, not bench.splits)
+        if bench.grouped:
+            scores = scores * allowance_for_few_groups(first.design_effects[bench.held])
+        untruncated = (source.weights * shift.ratios[source.rows])[bench.held]
+        held = HeldOut(bench.held, bench.groups, mass, untruncated, errors, scores, not bench.splits)
         return Findings(ensemble, held, predictions, self.solver)
 
     def _extrapolating(self, ensemble: Ensemble, errors: Tensor, count: int, shift: Shift) -> Ensemble:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ridge import KernelRidge, ridge_path
 from ..selection.doubly_robust import DoublyRobustPath, doubly_robust_path
 from ..selection.left_out import factors_exactly, left_out_residuals, left_out_variances
+from ..selection.sizes import Sizes
 from ..selection.validation import (
     Split,
     group_count,
@@ -18,15 +19,25 @@ from ..selection.validation import (
     make_splits,
     part_fitter,
 )
-from ..solvers import Solver
+from ..solvers import ConjugateGradient, Exact, Nystrom, Solver
 from ..state import saved_as
-from .sizes import Sizes
 
 _FOLDS = 5
 _MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost time
 _ENOUGH_HELD_ROWS = 2000
 _ENOUGH_HELD_GROUPS = 400
 _GAUGE_ROWS = 500  # each query costs the square of this
+
+
+def solver_for(x: Tensor, given: Solver | None, sizes: Sizes, seed: int, default_kernels: bool) -> Solver:
+    """The user's solver, or else the one for so many rows."""
+    if given is not None:
+        return given
+    if len(x) > sizes.exact_rows:
+        return Nystrom(sizes.centres, seed=seed)
+    if default_kernels and x.is_cpu and len(x) > sizes.stored_rows:
+        return ConjugateGradient(store_matrix=False)
+    return Exact()
 
 
 @dataclass(frozen=True)

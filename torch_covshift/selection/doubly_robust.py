@@ -14,9 +14,8 @@ from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient
 from ..state import Model, frozen_copy, saved_as
+from .sizes import sizes_for
 from .validation import group_count, held_together, labelled_rows, make_splits, target_rows, usable_weights
-
-MOST_DENSE_TARGET_ROWS = 4000
 
 
 @saved_as("DoublyRobustFit")
@@ -93,7 +92,8 @@ def doubly_robust_path(
     pulls = weights[:, None] * residuals / len(rows)
     both = torch.cat([imputed, kernel_operator(kernel, target, rows) @ pulls], 1)
     # The solver's error is divided by the penalty, so the usual tolerance would not do.
-    solver = Cholesky() if len(target) <= MOST_DENSE_TARGET_ROWS else ConjugateGradient(tol=1e-8)
+    dense = len(target) <= sizes_for(rows.device).dense_target_rows
+    solver = Cholesky() if dense else ConjugateGradient(tol=1e-8)
     model = DoublyRobustPath()
     path = ridge_path(kernel, target, both, penalties, None, solver, intercept)
     model.state = DoublyRobustFit(kernel, rows.clone(), pulls, path, label_shape, columns)

@@ -1,13 +1,11 @@
-"""How many rows and centres the search can afford on a device, and the solver that follows from them."""
+"""How many rows and centres a search can afford on a device."""
 
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from ..runtime.memory import free_bytes
 from ..runtime.rates import slowdown, throughput
-from ..solvers import ConjugateGradient, Exact, Nystrom, Solver
 
 _CPU_SLOWDOWN = 2  # of float64
 _BYTES_PER_ENTRY = 64  # the dense solvers hold up to eight float64 matrices
@@ -47,14 +45,3 @@ def sizes_for(device: torch.device) -> Sizes:
         centres=dense(usual.centres),
         dense_target_rows=dense(usual.dense_target_rows),
     )
-
-
-def solver_for(x: Tensor, given: Solver | None, sizes: Sizes, seed: int, default_kernels: bool) -> Solver:
-    """The user's solver, or else the one for so many rows."""
-    if given is not None:
-        return given
-    if len(x) > sizes.exact_rows:
-        return Nystrom(sizes.centres, seed=seed)
-    if default_kernels and x.is_cpu and len(x) > sizes.stored_rows:
-        return ConjugateGradient(store_matrix=False)
-    return Exact()
