@@ -25,3 +25,9 @@ def test_counts_on_a_grid_are_equal_by_chance(seed, levels, rate):
     x = random.integers(0, levels, (600, 2))
     y = random.poisson(rate * (1 + x[:, :1]))
     assert not has_copies(torch.tensor(x).double(), torch.tensor(y).double())
+
+
+def test_a_few_copies_show_among_labels_that_are_mostly_zero():
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(200, 2)))
+    rows = torch.arange(220) % 200
+    assert has_copies(x[rows], (x[rows, :1] - 0.8).clamp_min(0))

@@ -72,15 +72,21 @@ def has_copies(x: Tensor, y: Tensor) -> bool:
 
     With few values of each, rows are equal by chance. Those are separate observations, and all of them count.
     """
-    features, labels = fingerprints(x), fingerprints(y)
-    rows = fingerprints(torch.cat([x, y], 1))
-    distinct = len(rows.unique())
-    if not 1 < distinct < len(x):
+    keys = torch.stack([fingerprints(x), fingerprints(y), fingerprints(torch.cat([x, y], 1))])
+    values, counts = keys[1].unique(return_counts=True)
+    # A label that most rows have, such as 0, would hide what the other rows show.
+    return _agree_too_often(*keys) or _agree_too_often(*keys[:, keys[1] != values[counts.argmax()]])
+
+
+def _agree_too_often(features: Tensor, labels: Tensor, rows: Tensor) -> bool:
+    """From the fingerprints (n,) of the features, of the labels, and of both together."""
+    count, distinct = len(rows), len(rows.unique())
+    if not 1 < distinct < count:
         return False
     tied, equal = _equal_pairs(features), _equal_pairs(rows)
-    if len(x) > _OFTEN * distinct and (distinct <= _MOST_LEVELS or equal < _NEARLY_ALL * tied):
+    if count > _OFTEN * distinct and (distinct <= _MOST_LEVELS or equal < _NEARLY_ALL * tied):
         return False
-    others = len(x) * (len(x) - 1) / 2 - tied
+    others = count * (count - 1) / 2 - tied
     agree_by_chance = _equal_pairs(labels) - equal
     return equal * (others - agree_by_chance) > _ODDS_OF_COPIES * (tied - equal + 0.5) * agree_by_chance
 
