@@ -4,11 +4,15 @@ The loss is the squared error on held-out flights. Its gradient is taken in the 
 lengthscale. GPyTorch gets a larger preconditioner and a tighter tolerance than its defaults, so that its gradient is
 about as accurate as ours. Errors are against a float64 solve to 1e-8. Every row runs in a new process;
 GPyTorch's dense one needs about 7 GiB.
+
+The second table is few-shot learning: 256 tasks of 25 rows and 5 outputs, forward and backward, beside the same ridge
+head with an intercept in a few lines of plain torch. Both take float32 features and solve in float64.
 """
 
 import argparse
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import tables
@@ -63,11 +67,7 @@ def gpytorch_gradient(count, keops, rank=GPYTORCH_RANK, tolerance=GPYTORCH_TOLER
     return time.perf_counter() - start, gradients[0].numpy()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="2,000 rows, to check that it runs")
-    parser.add_argument("--keops", action="store_true", help="also time GPyTorch's KeOps kernel, which takes minutes")
-    options = parser.parse_args()
+def large_table(options):
     count = 2000 if options.quick else 20_000
     jobs = {
         "KernelRidge.fit": (forward_fit, count),
@@ -82,6 +82,54 @@ def main():
         unit = unit or seconds
         error = "" if gradient is None else float(np.linalg.norm(gradient - exact) / np.linalg.norm(exact))
         row(name, seconds, seconds / unit, peak, error)
+
+
+def plain_head(x, y, query, log_lengthscale):
+    x, y, query = x.double(), y.double(), query.double()
+
+    def kernel(a, b):
+        if log_lengthscale is None:
+            return a @ b.mT
+        return (torch.cdist(a, b).square() * (-0.5 * (-2 * log_lengthscale).exp())).exp()
+
+    matrix = kernel(x, x) + x.shape[1] * PENALTY * torch.eye(x.shape[1], dtype=x.dtype)
+    fits = torch.linalg.solve(matrix, torch.cat([y, torch.ones_like(y[..., :1])], 2))
+    bias = fits[..., :-1].sum(1, keepdim=True) / fits[..., -1:].sum(1, keepdim=True)
+    return (kernel(query, x) @ (fits[..., :-1] - fits[..., -1:] * bias) + bias).float()
+
+
+def few_shot(kernel, width, queries, tasks=256, rows=25, outputs=5):
+    """The milliseconds of our head and of the plain one, and the gap between their gradients."""
+    generator = torch.Generator().manual_seed(0)
+    x, query = (torch.randn(tasks, count, width, generator=generator).requires_grad_() for count in (rows, queries))
+    y = torch.eye(outputs).repeat(tasks, rows // outputs, 1)
+    head = cs.RidgeHead(kernel, PENALTY)
+
+    def step(predict):
+        return torch.autograd.grad(predict(x, y, query).square().sum(), [x, query, *head.parameters()])[0]
+
+    heads = head, partial(plain_head, log_lengthscale=next(head.parameters(), None))
+    (ours, found), (plain, expected) = (timed(partial(step, predict), 1.0, 30) for predict in heads)
+    return 1e3 * ours, 1e3 * plain, float((found - expected).norm() / expected.norm())
+
+
+def few_shot_table():
+    header("few-shot kernel", "features", "queries", "RidgeHead, ms", "plain torch, ms", "ratio", "gradient gap")
+    for width, queries in ((4, 25), (16, 25), (64, 75)):
+        for name, kernel in {"RBF": cs.kernels.RBF(width**0.5), "linear": cs.kernels.Linear()}.items():
+            ours, plain, gap = few_shot(kernel, width, queries)
+            row(name, width, queries, ours, plain, ours / plain, gap)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="2,000 rows, to check that it runs")
+    parser.add_argument("--keops", action="store_true", help="also time GPyTorch's KeOps kernel, which takes minutes")
+    parser.add_argument("--few-shot", action="store_true", help="only the second table")
+    options = parser.parse_args()
+    if not options.few_shot:
+        large_table(options)
+    few_shot_table()
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def _as_column(y: Data) -> np.ndarray:
     # A list that mixes numbers and text would otherwise all become text.
     labels = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
     if np.ma.is_masked(y):
-        labels = np.where(y.mask, None, labels)
+        labels = np.where(y.mask, np.array(None), labels)
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise ValueError(f"y must hold one class label per row, not shape {labels.shape}")
     return labels.reshape(-1)
@@ -104,7 +104,7 @@ def _as_column(y: Data) -> np.ndarray:
 def _plain_values(labels: np.ndarray) -> list[Any]:
     """As Python's own types, which compare by value and can be saved. Dates become counts of their unit."""
     if labels.dtype.kind in "mM":
-        return np.where(np.isnat(labels), None, labels.astype(np.int64)).tolist()
+        return np.where(np.isnat(labels), np.array(None), labels.astype(np.int64)).tolist()
     return [value.item() if isinstance(value, np.generic | Tensor) else value for value in labels.tolist()]
 
 

@@ -7,12 +7,11 @@ import gpytorch
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from ..inputs import Data, as_features, column_names, one_of
 from ..kernels.base import as_kernel
 from ..kernels.pairs import Pairs, diagonal
-from ..kernels.positive import learnable_tensors
+from ..kernels.positive import learnable_tensors, run_with
 from ..operators import BACKENDS, build_operator
 from ..runtime.precision import full_precision
 from ..state import saved_as
@@ -91,14 +90,4 @@ class KernelMatrix(LinearOperator):
 
     @full_precision()
     def _with_parameters(self, job: Callable[[], Tensor]) -> Tensor:
-        runner = _Runner(self.kernel)
-        return functional_call(runner, dict(zip(learnable_tensors(runner), self.parameters)), (job,))
-
-
-class _Runner(nn.Module):
-    def __init__(self, kernel: nn.Module) -> None:
-        super().__init__()
-        self.kernel = kernel
-
-    def forward(self, job: Callable[[], Tensor]) -> Tensor:
-        return job()
+        return run_with(self.kernel, dict(zip(learnable_tensors(self.kernel), self.parameters)), job)

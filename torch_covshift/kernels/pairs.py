@@ -58,12 +58,12 @@ def distances_by_product(a: Tensor, b: Tensor) -> Tensor:
     """|a - b|^2 for float64 rows. What is below the rounding error becomes 0, so that copies are exactly 0 apart."""
     left, right = distance_factors(a, b)
     squared = left @ right.mT
-    return torch.where(squared > 64 * torch.finfo(a.dtype).eps * left[..., -2:-1], squared, 0)
+    return torch.where(squared <= 64 * torch.finfo(a.dtype).eps * left[..., -2:-1], 0, squared)
 
 
 def subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Redo by subtraction the distances in which inner products cancelled more than four digits."""
-    near = (squared < 1e-4 * a.square().sum(-1, keepdim=True)).nonzero(as_tuple=True)
+    """Redo by subtraction the distances in which inner products cancelled more than four digits, or overflowed."""
+    near = (~(squared >= 1e-4 * a.square().sum(-1, keepdim=True))).nonzero(as_tuple=True)
     a, b = (rows.expand(*squared.shape[:-2], -1, -1) for rows in (a, b))
     step = max(1, squared.numel() // a.shape[-1])  # so that the differences take no more memory than the block
     parts = zip(*(index.split(step) for index in near))
@@ -115,14 +115,23 @@ class Pairs:
             squared = subtract_near_pairs(squared, a, b)
         return squared.to(self.x.dtype)
 
+    def radial(self, profile: Any, scale: Tensor) -> Block:
+        """A `Profile` of the `squared_distance`."""
+        return profile(self.squared_distance(scale), self)
+
     def scaled(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         """x and z in float64, centred together and then scaled, so that a far origin costs no digits."""
+        centre = self.centre()
+        times = Tensor.mul if is_traced() else Tensor.mul_  # under vmap the scale alone may have a batch
+        b = times(self.z - centre, scale.to(centre))
+        return (b if self.x is self.z else times(self.x - centre, scale.to(centre))), b
+
+    def centre(self) -> Tensor:
+        """(..., 1, d) in float64: a point among the rows of z."""
         some = self.z.detach()[..., :: max(1, self.z.shape[-2] // 64), :]
         # The mean of the middle values, because one code for "missing", such as 1e30, would move the plain mean.
         middle = some.sort(-2).values[..., some.shape[-2] // 3 : some.shape[-2] - some.shape[-2] // 3, :]
-        centre = middle.double().nanmean(-2, keepdim=True).nan_to_num()
-        b = (self.z - centre).mul_(scale.to(centre))
-        return (b if self.x is self.z else (self.x - centre).mul_(scale.to(centre))), b
+        return middle.double().nanmean(-2, keepdim=True).nan_to_num()
 
     def sqrt(self, block: Block) -> Block:
         """The square root, with a zero gradient at 0 in place of an infinite one."""

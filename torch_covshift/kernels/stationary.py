@@ -97,7 +97,7 @@ class Radial(Stationary):
         return self.rate * self.inverse_lengthscale(width)
 
     def formula(self, pairs: Pairs) -> Block:
-        return self.profile(pairs.squared_distance(self.scale(pairs.x.shape[-1])), pairs)
+        return pairs.radial(self.profile, self.scale(pairs.x.shape[-1]))
 
 
 @saved_as("RBF")

@@ -131,8 +131,25 @@ def _rebuilt(found: list[Term], above: tuple[int, ...], columns: dict[tuple[int,
     return Sum(*parts) if len(parts) > 1 else parts[0]
 
 
-def _around(scaling: Scaled, kernel: nn.Module) -> Scaled:
+class _Times(Kernel):
+    """A kernel times a tensor as it is now."""
+
+    def __init__(self, kernel: nn.Module, factor: Tensor) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.factor = factor
+
+    def formula(self, pairs: Pairs) -> Tensor:
+        return pairs.evaluate(self.kernel) * pairs.constant(self.factor)
+
+    def parts(self) -> list[nn.Module]:
+        return [self.kernel]
+
+
+def _around(scaling: Scaled, kernel: nn.Module) -> Kernel:
     """A twin of ``scaling`` with the very same parameter, around another kernel."""
+    if torch.compiler.is_compiling():  # which cannot copy a module
+        return _Times(kernel, scaling.scale)
     twin = type(scaling).__new__(type(scaling))
     vars(twin).update({name: copy.copy(value) for name, value in vars(scaling).items()})
     twin.kernel = kernel
