@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..runtime.process import seeded_generator
 from ..runtime.randomness import random_stream
 from ..state import frozen_copy, saved_as
 from .logistic import Block
@@ -48,10 +49,7 @@ def cross_fit(network: nn.Module, samples: Samples, learning_rate: float, seed: 
     period = max(_VALIDATION_PERIOD, len(u) // _VALIDATION_ROWS)
     scores = torch.empty_like(block.labels)
     networks = []
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # dropout has no generator of its own
-        (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
-            seed
-        )
+    with seeded_generator(seed, device):
         for number in range(FOLDS):
             held = places % FOLDS == number
             checks = places % period == (number + 1) % FOLDS
