@@ -59,7 +59,8 @@ class _Radial(torch.autograd.Function):
         (x, z, scale, a, b, kept), profile = context.saved_tensors, context.profile
         needed = context.needs_input_grad[:3]
         if torch.is_grad_enabled():  # for a second derivative, the general formula is differentiated instead
-            x, z, scale = sources = [None if part is None else part.view_as(part) for part in (x, z, scale)]
+            sources: list[Any] = [None if part is None else part.view_as(part) for part in (x, z, scale)]
+            x, z, scale = sources
             values = Pairs(x, x if z is None else z).radial(profile, scale)
             wanted = [source for source, need in zip(sources, needed) if need]
             found = iter(torch.autograd.grad(values, wanted, cotangent, create_graph=True))
@@ -68,7 +69,7 @@ class _Radial(torch.autograd.Function):
         pulls = cotangent * slopes
         sides = [(a, a, pulls + pulls.mT)] if z is None else [(a, b, pulls), (b, a, pulls.mT)]
         gradients: list[Tensor | None] = [None, None]
-        of_scale = 0
+        of_scale: Tensor | float = 0.0
         for number, (own, other, pull) in enumerate(sides):
             change = (own * pull.sum(2, keepdim=True)).baddbmm_(pull, other, alpha=-1)
             if needed[2]:

@@ -4,6 +4,7 @@ from . import foreign as foreign
 from .base import Kernel, Product, Scaled, Sum, Warped
 from .dot_product import Linear, Polynomial
 from .mercer import Mercer
+from .periodic import Periodic, SpectralMixture
 from .sobolev import Sobolev
 from .stationary import RBF, Matern, RationalQuadratic
 
@@ -13,11 +14,13 @@ __all__ = [
     "Linear",
     "Matern",
     "Mercer",
+    "Periodic",
     "Polynomial",
     "Product",
     "RationalQuadratic",
     "Scaled",
     "Sobolev",
+    "SpectralMixture",
     "Sum",
     "Warped",
 ]

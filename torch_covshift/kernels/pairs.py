@@ -20,12 +20,16 @@ LARGEST_PRODUCT_NORM = {torch.float32: 5.0, torch.float64: 1e3}  # of rows whose
 LARGEST_EXPONENT = {torch.float32: 60.0, torch.float64: 300.0}  # exp(-s) stops here, short of slow denormals
 
 
+class OwnPrecision(nn.Module):
+    """A transform that casts its parameters itself, as rounding them to the rows' dtype would cost digits."""
+
+
 def call_like_input(module: Callable[..., Tensor], *inputs: Tensor, keep_statistics: bool = False) -> Tensor:
     """Call a user's module with its parameters in the dtype and on the device of the inputs.
 
     With ``keep_statistics``, what the call writes to cast buffers, as batch normalisation does, is copied back.
     """
-    if not isinstance(module, nn.Module):
+    if not isinstance(module, nn.Module) or isinstance(module, OwnPrecision):
         return module(*inputs)
     if torch.compiler.is_compiling():
         return _call_with_casts(module, inputs, keep_statistics)
