@@ -47,7 +47,7 @@ def test_blocks_diagonals_and_products(name, device):
     assert relative_error(kernel.diagonal(z), expected(z, z).diagonal()) < 1e-12
     operator = cs.kernel_operator(kernel, x)
     assert relative_error(operator @ y, expected(x, x) @ array(y)) < 1e-9
-    assert operator.backend == "fused" or device.type != "cpu" or name.startswith("mixture")
+    assert operator.backend == "fused" or device.type != "cpu" or name == "mixtures"
     parameters, other = list(kernel.parameters()), cs.kernel_operator(kernel, x, z)
     gradients = (torch.autograd.grad((block @ y).square().sum(), parameters) for block in (other.T, kernel(z, x)))
     torch.testing.assert_close(*gradients)

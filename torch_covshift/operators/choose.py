@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import Data, as_features, column_names, one_of
-from ..kernels import Linear, Product, Sobolev
+from ..kernels import RBF, Linear, Product, Sobolev, SpectralMixture
 from ..kernels.base import Term, as_kernel, is_plain, terms
 from ..kernels.bases import Waves
 from ..kernels.pairs import Pairs
+from ..kernels.periodic import wave
 from ..kernels.positive import learnable_tensors
 from ..kernels.stationary import Radial
 from ..kernels.tree import Mapper, leaves, without_transforms
@@ -22,6 +23,7 @@ from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from .base import KernelOperator
 from .entries import Entries, KernelEntries, RadialEntries, WaveEntries
+from .modulated import ModulatedOperator
 from .stationary import StationaryEntries, multiplied_out, stationary_groups
 from .structured import InnerProductOperator, MinimumOperator, StoredOperator, SumOperator, stored_cost
 from .tiled import TiledOperator
@@ -74,7 +76,8 @@ def build_operator(
         if backend != "auto" and backend not in used and "tiled" in used:
             raise ValueError(f"backend {backend!r} takes only {_SCOPES[backend]}, and this kernel has none: use 'auto'")
     if team.size > 1:
-        _divide_alike([part for _, part in parts if isinstance(part, TiledOperator)], team)
+        plain = [part.envelope if isinstance(part, ModulatedOperator) else part for _, part in parts]
+        _divide_alike([part for part in plain if isinstance(part, TiledOperator)], team)
     (scale, first), *others = parts
     return SumOperator(parts) if others or isinstance(scale, Tensor) else first
 
@@ -125,8 +128,23 @@ def _term_operators(
             leaf, pairs = term.leaf, mapper.through(term.transforms)
             if warped and is_plain(leaf, Product):
                 leaf, pairs = without_transforms([Term(leaf, transforms=term.transforms)], mapper)
-            parts.append((term.scale, _leaf_operator(leaf, pairs, dtype, backend, fused)))
+            if is_plain(leaf, SpectralMixture) and pairs.x.shape[1] == 1:
+                parts += [(term.scale, part) for part in _wave_operators(leaf, pairs, dtype, backend)]
+            else:
+                parts.append((term.scale, _leaf_operator(leaf, pairs, dtype, backend, fused)))
     return parts
+
+
+def _wave_operators(kernel: SpectralMixture, pairs: Pairs, dtype: torch.dtype, backend: str) -> list[KernelOperator]:
+    """For a mixture on one feature: each component is an RBF kernel times a cosine, which has rank 2."""
+    weights, (means,), (rates,) = kernel.components(1)
+    operators: list[KernelOperator] = []
+    for weight, mean, rate in zip(weights, means, rates):
+        entries = RadialEntries(*pairs.scaled(rate), dtype, RBF.profile)
+        left = wave(weight, mean, pairs.x.double())
+        right = left if pairs.x is pairs.z else wave(weight, mean, pairs.z.double())
+        operators.append(ModulatedOperator(_backend(entries, backend)(entries), left, right))
+    return operators
 
 
 def _records_gradients(kernel: nn.Module, x: Tensor, z: Tensor) -> bool:
