@@ -40,13 +40,14 @@ def exact_fits(source: pd.DataFrame, target: pd.DataFrame, ratios: np.ndarray) -
     # The label follows the departure delay almost linearly, so that feature gets a long lengthscale.
     kernel = cs.kernels.RBF(x.std() * np.where(x.columns == "departure_delay", 30, 3))
     print(f"Exact kernel ridge regression on {len(x):,} rows\n")
-    print(f"{'weights':<18}{'seconds':>8}{'iterations':>12}{'true residual':>15}{'target RMSE':>13}")
+    print(f"{'weights':<18}{'seconds':>8}{'method':>21}{'iterations':>12}{'checked by':>18}{'target RMSE':>13}")
     for name, weights in (("truncated ratios", cs.truncate(ratios)), ("none", None)):
         start = time.perf_counter()
         model = cs.KernelRidge(kernel, penalty=1e-6).fit(x, source[LABEL], weights)
         seconds, solution = time.perf_counter() - start, model.solution
         error = np.sqrt(np.mean((model.predict(x_target) - target[LABEL]) ** 2))
-        print(f"{name:<18}{seconds:>8.1f}{solution.iterations:>12}{solution.residual:>15.1e}{error:>13.2f}")
+        check = f"residual {solution.residual:.1e}" if solution.bound is None else f"bound {solution.bound:.1e}"
+        print(f"{name:<18}{seconds:>8.1f}{solution.method:>21}{solution.iterations:>12}{check:>18}{error:>13.2f}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def run(script, *arguments):
 def test_the_demo_reports_both_exact_fits_and_draws(tmp_path):
     output = run("demo.py", "--rows", "1600", "--picture", tmp_path / "demo.png")
     for line in output.splitlines()[-2:]:
-        *_, iterations, residual, error = line.split()
+        *_, iterations, _, residual, error = line.split()
         assert int(iterations) > 0 and float(residual) <= 1e-4 and float(error) < 30
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 

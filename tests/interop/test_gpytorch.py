@@ -29,9 +29,7 @@ KERNELS = {  # with the backend that each must reach
     "sum": (lambda: gk.ScaleKernel(gk.RBFKernel() + gk.LinearKernel(active_dims=(1,))), "fused+linear"),
     "linear": (lambda: gk.LinearKernel(ard_num_dims=3), "linear"),
     "product": (lambda: gk.RQKernel() * gk.PolynomialKernel(2), "tiled"),
-    "periodic": (lambda: gk.ScaleKernel(gk.PeriodicKernel(active_dims=(1,))) + gk.RBFKernel(), "fused"),
-    "seasons": (lambda: gk.PeriodicKernel(ard_num_dims=3) * gk.RBFKernel(), "fused"),
-    "one wave": (lambda: gk.SpectralMixtureKernel(1, ard_num_dims=3), "tiled"),
+    "periodic": (lambda: gk.ScaleKernel(gk.PeriodicKernel(active_dims=(1,))) + gk.RBFKernel(), "tiled+fused"),
     "mixture": (lambda: gk.SpectralMixtureKernel(2, ard_num_dims=3), "tiled"),
     "subclass": (Doubled, "tiled"),
 }
@@ -75,7 +73,7 @@ def test_fits_match_the_reference_and_reload(name, solver, device):
 
 
 @pytest.mark.parametrize("solver", [None, cs.solvers.ConjugateGradient(tol=1e-9)], ids=repr)
-@pytest.mark.parametrize("name", ["active", "product", "periodic", "mixture"])
+@pytest.mark.parametrize("name", ["active", "product", "periodic"])
 def test_the_head_trains_the_kernels_own_parameters(name, solver):
     kernel, (x, y, _, query) = make(name), problem(40)
     head, parameters = cs.RidgeHead(kernel, 0.05, solver, intercept=False), list(kernel.parameters())

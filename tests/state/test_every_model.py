@@ -80,10 +80,11 @@ def test_an_unfitted_model_says_so(name):
         model(data(7)[0])
 
 
-def test_files_from_earlier_code_still_load(name):
-    if name in saved_models.NEWER_THAN_FORMAT_1:
+@pytest.mark.parametrize("version", saved_models.FILES)
+def test_files_from_earlier_code_still_load(name, version):
+    if version == 1 and name in saved_models.NEWER_THAN_FORMAT_1:
         pytest.skip("format 1 had no such model")
-    state, query, expected = saved_models.load(1)[name]
+    state, query, expected = saved_models.load(version)[name]
     model = MODELS[name][0]()
     model.load_state_dict(state)
     torch.testing.assert_close(outputs(model, query), expected, rtol=1e-7, atol=1e-9)

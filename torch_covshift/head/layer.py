@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ..inputs import Data
 from ..kernels.base import as_kernel, check_kernel
-from ..kernels.positive import learnable_tensors, log_parameter, run_with
+from ..kernels.positive import learnable_tensors, log_parameter
 from ..runtime.memory import require_memory
 from ..runtime.precision import full_precision
-from ..runtime.process import is_traced
+from ..runtime.process import break_graph, is_traced, run_with
 from ..solvers import Cholesky, Exact, Job, Solver, choose, costs
 from ..solvers.base import check_solver
 from ..solvers.precision import label_dtype
@@ -126,7 +126,7 @@ class RidgeHead(nn.Module):
         return self.solver.dense  # type: ignore[union-attr]
 
     def _eagerly(self, *arguments: object) -> Tensor:
-        torch._dynamo.graph_break(msg=_NEEDS_CHOLESKY)  # which fullgraph=True reports
+        break_graph(_NEEDS_CHOLESKY)
         return torch.compiler.disable(self.forward)(*arguments)
 
     def _solver_to_try(self) -> Solver:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.positive import learnable_tensors, run_with
+from ..kernels.positive import learnable_tensors
 from ..runtime.precision import full_precision
-from ..runtime.process import keeps_graph
+from ..runtime.process import keeps_graph, run_with
 from .task import Task
 
 Predict = Callable[[Task], Tensor]

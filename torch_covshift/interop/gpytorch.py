@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ..inputs import Data, as_features, column_names, one_of
 from ..kernels.base import as_kernel
 from ..kernels.pairs import Pairs, diagonal
-from ..kernels.positive import learnable_tensors, run_with
+from ..kernels.positive import learnable_tensors
 from ..operators import BACKENDS, build_operator
 from ..runtime.precision import full_precision
+from ..runtime.process import run_with
 from ..state import saved_as
 
 _PAIRS_PER_BLOCK = 1024

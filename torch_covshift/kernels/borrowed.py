@@ -15,8 +15,6 @@ from ..state import saved_as
 from .base import Kernel, Product, Scaled, Sum, Warped, as_kernel
 from .dot_product import Linear, Polynomial
 from .pairs import call_like_input
-from .periodic import Circle, SpectralMixture, UnitRBF
-from .positive import PositiveArguments
 from .stationary import RBF, Matern, RationalQuadratic
 
 
@@ -32,7 +30,7 @@ class Constrained(nn.Module):
         return self.constraint.transform(self.raw).double().squeeze()
 
 
-class Borrowed(PositiveArguments):
+class Borrowed(Kernel):
     """Stands in front of one of our classes, and serves each ``log_<name>`` that it reads from ``borrowed[name]``."""
 
     def __init__(self, source: nn.Module, **their_names: str) -> None:
@@ -46,12 +44,11 @@ class Borrowed(PositiveArguments):
         """Become the plain class, with parameters of its own, unless a constraint other than positivity binds them."""
         if all(type(value.constraint) is gpytorch.constraints.Positive for value in self.borrowed.values()):
             borrowed = self.borrowed
-            logarithms = {name: getattr(self, f"log_{name}").detach() for name in borrowed}
             del self.borrowed
             self.__class__ = type(self).__bases__[-1]
             for name, value in borrowed.items():
                 learned = bool(value.raw.requires_grad)
-                self.register_parameter(f"log_{name}", nn.Parameter(logarithms[name], learned))
+                self.register_parameter(f"log_{name}", nn.Parameter(value().detach().log(), learned))
 
 
 @saved_as("BorrowedRBF")
@@ -85,23 +82,6 @@ class BorrowedScale(Borrowed, Scaled):
     def __init__(self, source: nn.Module, name: str, kernel: nn.Module) -> None:
         super().__init__(source, scale=name)
         self.kernel = kernel
-
-
-@saved_as("BorrowedCircle")
-class BorrowedCircle(Borrowed, Circle):
-    def __init__(self, source: nn.Module) -> None:
-        super().__init__(source, period="period_length", lengthscale="lengthscale")
-
-    def __getattr__(self, name: str) -> Tensor | nn.Module:
-        """GPyTorch's lengthscale is the square of ours."""
-        value = super().__getattr__(name)
-        return value / 2 if name == "log_lengthscale" else value  # type: ignore[operator, return-value]
-
-
-@saved_as("BorrowedSpectralMixture")
-class BorrowedSpectralMixture(Borrowed, SpectralMixture):
-    def __init__(self, source: nn.Module) -> None:
-        super().__init__(source, weights="mixture_weights", means="mixture_means", scales="mixture_scales")
 
 
 @saved_as("Variances")
@@ -179,10 +159,6 @@ def _recognise(kernel: theirs.Kernel) -> nn.Module | None:
         return BorrowedMatern(kernel)
     if kind is theirs.RQKernel:
         return BorrowedRationalQuadratic(kernel)
-    if kind in (theirs.PeriodicKernel, keops.PeriodicKernel):
-        return Warped(UnitRBF(), BorrowedCircle(kernel))
-    if kind is theirs.SpectralMixtureKernel:
-        return BorrowedSpectralMixture(kernel)
     if kind is theirs.PolynomialKernel and kernel.power in range(1, 100):
         return BorrowedPolynomial(kernel)
     if kind is theirs.LinearKernel:

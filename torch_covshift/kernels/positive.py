@@ -1,12 +1,10 @@
 """Positive arguments of kernels, such as lengthscales: learned as logarithms, or read from the caller's tensors."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module
 
 _GIVEN, _LOG = "given_", "log_"
 
@@ -92,10 +90,3 @@ def learnable_tensors(module: nn.Module) -> dict[str, Tensor]:
     """By name, the module's parameters, and the other tensors in it that require a gradient."""
     buffers = {name: value for name, value in module.named_buffers() if value.requires_grad}
     return dict(module.named_parameters()) | buffers
-
-
-def run_with(module: nn.Module, tensors: Mapping[str, Tensor], job: Callable[[], Tensor]) -> Tensor:
-    """The result of ``job``, during which the module holds these tensors in place of those with the same names."""
-    # What torch.func.functional_call does, but for any job. A module made to wrap the job could not be compiled.
-    with _reparametrize_module(module, dict(tensors), tie_weights=True):
-        return job()

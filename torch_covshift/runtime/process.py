@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.nn.utils.stateless import _reparametrize_module
 
 # torch's private state
 
@@ -31,6 +32,20 @@ def keeps_graph() -> bool:
 def is_traced() -> bool:
     """Whether ``torch.compile`` or a ``torch.func`` transform is running, so that code must not branch on values."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that ``torch.compile`` is tracing. With ``fullgraph=True``, it fails and gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def run_with(
+    module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], job: Callable[[], torch.Tensor]
+) -> torch.Tensor:
+    """The result of ``job``, during which the module holds these tensors in place of those with the same names."""
+    # What torch.func.functional_call does, but for any job. A module made to wrap the job could not be compiled.
+    with _reparametrize_module(module, dict(tensors), tie_weights=True):
+        return job()
 
 
 # torch's global generators
