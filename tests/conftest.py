@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 NEED_A_REAL_CARD = {
     r"test_keops\.py|\[cuda-.*backend='keops'|switch_from_tiles\[cuda-0": "KeOps compiles for the card",
     r"test_triton\.py|\[cuda-.*backend='triton'": "Triton's interpreter has run these on the CPU",
-    r"test_export": "torch.export replaces tensors by its own",
+    r"test_export|test_inside_a_compiled_model\[cuda-None": "a traced graph replaces tensors by its own",
     r"ratios/.*\[cuda-network": "it seeds the card's own generator",
     r"-real\]": "its simulated twin runs instead",
 }

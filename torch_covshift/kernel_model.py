@@ -13,6 +13,7 @@ from .rows import Rows
 from .runtime.precision import full_precision
 from .solvers import Exact, Job, Prepared, Problem, Solution, Solver, choose
 from .solvers.base import check_solver
+from .solvers.dual.base import RowWeights
 from .solvers.precision import label_dtype, prediction_dtype
 from .solvers.variances import Evidence, Variances
 from .state import Model, fingerprint, frozen_copy, saved_as
@@ -28,6 +29,7 @@ class RidgeFit:
     columns: Columns
     evidence: Evidence | None = None  # None in format 1, and after `forget_rows`
     label_dtype: torch.dtype = torch.float32  # the narrowest in which predictions keep the labels' digits
+    target: Tensor | None = None  # the rows of x_target that an exact fit watched, for `refit` to watch again
 
     @classmethod
     def of(cls, problem: Problem, solution: Solution, evidence: Evidence | None) -> Self:
@@ -35,7 +37,9 @@ class RidgeFit:
         if rows.dtype == torch.float32:
             solution = replace(solution, dtype=prediction_dtype(solution, problem.probes))
         dtype = label_dtype(problem.labelled_sample.y)
-        return cls(solution, problem.penalties, rows.label_shape, rows.width, rows.columns, evidence, dtype)
+        watched = problem.target is not None and solution.iterations and isinstance(evidence, RowWeights)
+        target = problem.probes.target if watched else None
+        return cls(solution, problem.penalties, rows.label_shape, rows.width, rows.columns, evidence, dtype, target)
 
 
 @dataclass
@@ -102,8 +106,8 @@ class KernelModel(Model[RidgeFit]):
         return self
 
     def forget_rows(self) -> Self:
-        """Drop what only `variance` needs: the weights, and for an approximate fit a summary or sample of its rows."""
-        self.state = replace(self.state, evidence=None)
+        """Drop what only `variance` and `refit` need: the weights, and any rows or summary besides the centres."""
+        self.state = replace(self.state, evidence=None, target=None)
         return self
 
     @property

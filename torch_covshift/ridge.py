@@ -12,7 +12,7 @@ from .kernel_model import KernelModel, RidgeFit, Workspace
 from .rows import Rows, as_rows
 from .runtime.precision import full_precision
 from .runtime.team import Team
-from .solvers import Prepared, Problem, Solution, Solver
+from .solvers import Job, Prepared, Problem, Solution, Solver, choose
 from .solvers.base import Callback, counted_from
 from .solvers.dual.base import RowWeights
 from .state import frozen_copy, saved_as
@@ -83,7 +83,8 @@ class KernelRidge(KernelModel):
     def refit(self, y: Data, *, start: Data = None, callback: Callback | None = None) -> Self:
         """Fit new labels y (n,) or (n, k) to the rows, weights, kernel and penalty of the last fit, reusing its factor.
 
-        An exact fit holds its rows, so it makes the factor again if it has none. Others need ``fit(..., keep=True)``.
+        Labels are matched to the rows by position. A fit whose centres are its rows makes the factor again if it has
+        none. Fits over features, which include those of linear and polynomial kernels, need ``fit(..., keep=True)``.
         ``start`` and ``callback`` are as in `fit`.
         """
         _check_callback(callback)
@@ -98,7 +99,10 @@ class KernelRidge(KernelModel):
     @torch.no_grad()
     @full_precision()
     def resume(self, callback: Callback | None = None) -> Self:
-        """Go on with a fit that its callback or ``max_iter`` stopped. ``solution.history`` and the count carry on."""
+        """Go on with a fit that its callback or ``max_iter`` stopped. ``solution.history`` and the count carry on.
+
+        After ``max_iter``, a large fit or one over features needs ``fit(..., keep=True)``.
+        """
         _check_callback(callback)
         before, workspace = self.solution, self._workspace
         if before.converged:
@@ -117,7 +121,9 @@ class KernelRidge(KernelModel):
     def _adopt(self, prepared: Prepared, solution: Solution, labels: Tensor | None, shape: tuple[int, ...]) -> None:
         """Take a new solution on the same rows, whose variances stay as they are."""
         problem, before, variances = prepared.problem, self.state, self._workspace.variances
-        fit = RidgeFit.of(problem if labels is None else problem.relabelled(labels), solution, before.evidence)
+        # A factor that was made again may be another solver's, whose solution has other centres.
+        evidence = before.evidence if prepared is self._workspace.prepared else prepared.evidence()
+        fit = RidgeFit.of(problem if labels is None else problem.relabelled(labels), solution, evidence)
         self.state = replace(fit, label_shape=shape, columns=before.columns)
         self._derived = Workspace(prepared, labels, variances)
 
@@ -127,7 +133,10 @@ class KernelRidge(KernelModel):
             raise ValueError("this model does not hold its rows and weights: call fit(..., keep=True) before refit")
         weights = state.evidence.weights
         rows = as_rows(state.solution.centers, torch.zeros_like(weights), weights)
-        return self._prepare(Problem(state.solution.kernel, rows, state.penalties, state.evidence.intercept))
+        problem = Problem(state.solution.kernel, rows, state.penalties, state.evidence.intercept, target=state.target)
+        # The fit is exact, even if it was loaded into a model that has an approximate solver.
+        solver = None if self.solver is None or self.solver.approximate else self.solver
+        return choose(solver, Job.of(problem)).prepare(problem)
 
 
 @saved_as("RidgePath")

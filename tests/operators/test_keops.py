@@ -116,6 +116,8 @@ print("fitted", bool((model(x) - x.sin()).abs().max() < 0.02), flush=True)
 
 
 def test_the_compiler_s_own_error_is_reported(tmp_path):
-    output = start(PRODUCT, KEOPS_CACHE_FOLDER=str(tmp_path), CXXFLAGS="-include absent_header.h").communicate()[0]
+    # Importing the benchmarks, as other tests do, silences KeOps in the environment that a child inherits.
+    broken = {"CXXFLAGS": "-include absent_header.h", "KEOPS_VERBOSE": "1"}
+    output = start(PRODUCT, KEOPS_CACHE_FOLDER=str(tmp_path), **broken).communicate()[0]
     message = output.splitlines()[-1]
     assert message.startswith("ValueError: backend 'keops' cannot run on cpu") and "absent_header.h" in message

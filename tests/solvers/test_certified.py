@@ -63,6 +63,19 @@ def test_no_certified_fit_is_more_than_its_promise_off(kind, seed):
         assert distance(model.predict(query), part, expected[:200].std()) < 1e-3
 
 
+def test_a_refit_holds_on_the_narrow_target_of_the_fit():
+    x, y, _ = awkward("copies", 1)
+    target = 0.03 * x[:64] + [2.5, 2.5, 0]
+    model = cs.KernelRidge(RBF(1.5), 1e-4).fit(x, -y, x_target=target)
+    loaded = cs.KernelRidge(RBF())
+    loaded.load_state_dict(model.state_dict())
+    expected = reference.ridge(reference.rbf(1.5), x, y, target, 1e-4)
+    for each in (model, loaded):
+        assert distance(each.refit(y).predict(target), expected, expected.std()) < 1e-3
+        assert each.state.target is not None
+    assert model.forget_rows().state.target is None
+
+
 @pytest.mark.parametrize("intercept", [True, False])
 def test_paths_outputs_and_norms(intercept, device):
     x, y, weights, query = problem(COUNT, outputs=2, dtype=torch.float32, device=device)

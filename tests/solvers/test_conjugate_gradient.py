@@ -34,7 +34,8 @@ def test_the_reported_residual_is_the_true_one(tol, dtype, estimated_rows, devic
     model = cs.KernelRidge(RBF(), 1e-6, ConjugateGradient(tol=tol), intercept=False).fit(x, y, weights)
     true = dense_residual(model, reference.rbf(), x, y, weights, 1e-6)
     assert true <= 1.02 * tol
-    assert model.solution.residual == pytest.approx(true, abs=0.1 * tol)
+    margin = 0.2 if estimated_rows == 0 else 0.1  # a sample's estimate is raised by two standard errors
+    assert true - 0.1 * tol <= model.solution.residual <= true + margin * tol
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -121,6 +122,7 @@ def test_the_sparse_term_saves_iterations_and_changes_no_answer(width, intercept
     x[:100], weights[-50:] = x[0], 0
     lift = torch.nn.ZeroPad1d((0, width - 2))
     model = cs.KernelRidge(Warped(Matern(0.5), lift) + Linear(), 1e-6, ConjugateGradient(max_rank=50), intercept)
+    monkeypatch.setitem(costs._GROUP_COST, "cuda", 0)  # a card's launches would outweigh so small a fit
     iterations = []
     for cost in (1e30, 0):
         monkeypatch.setitem(costs.SPARSE_ROW_COST, device.type, cost)

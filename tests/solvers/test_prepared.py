@@ -53,6 +53,17 @@ def test_an_exact_fit_keeps_a_small_preconditioner_unasked_and_can_make_it_again
     assert relative_error(model.refit(y[:, 1])(query), expected) < 1e-3
 
 
+@pytest.mark.parametrize(("kernel", "solver"), [(RBF(), Nystrom(9)), (Polynomial(2), None)])
+def test_a_loaded_exact_fit_refits_exactly_whatever_the_solver_of_its_model(kernel, solver):
+    x, y, weights, query = problem(outputs=2)
+    model = cs.KernelRidge(kernel, solver=Cholesky()).fit(x, y[:, 0], weights)
+    loaded = cs.KernelRidge(kernel, solver=solver)
+    loaded.load_state_dict(model.state_dict())
+    model.fit(x, y[:, 1], weights)
+    assert relative_error(loaded.refit(y[:, 1])(query), model(query)) < 1e-6
+    assert relative_error(loaded.variance(query), model.variance(query)) < 1e-6
+
+
 def test_an_approximate_fit_says_how_to_keep_its_rows():
     x, y, _, _ = problem()
     with pytest.raises(ValueError, match="keep=True"):

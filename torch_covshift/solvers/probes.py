@@ -55,6 +55,12 @@ class Probes:
             points.append(_without_outliers(target, target) if len(target) else target)
         return cls(torch.cat(points), sample.places, sample.y, centred)
 
+    @property
+    def target(self) -> Tensor | None:
+        """The points that are rows of the target, if there are any."""
+        points = self.points[2 * len(self.labels) :]
+        return points.clone() if len(points) else None
+
     def relabelled(self, labels: Tensor) -> Self:
         """For other labels (n, k) of the same rows."""
         return replace(self, labels=labels[self.places])

@@ -102,7 +102,7 @@ class Solution:
     dtype: torch.dtype = torch.float64  # the least precision in which predictions are accurate
     history: tuple[float, ...] = ()  # the running relative residual after each iteration
     method: str = ""  # which algorithm ran
-    bound: float | None = None  # of a certified fit: how far its predictions are from the exact ones, at most
+    bound: float | None = None  # of a certified fit: its estimated distance from the exact one, with a margin
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) to (q, p, k) in float64, differentiable in x."""

@@ -134,6 +134,8 @@ class Rounds:
         coefficients = basis.expand(change)
         # Rounding here acts as noise in the labels, which no later residual would show.
         dtype = sum_dtype(diagonal(basis.kernel, basis.centers.double()), coefficients, self.yardstick)
+        if self._problem.target is not None:  # it may lie off the data, where that noise is magnified
+            dtype = torch.float64
         dtype = max(matrix.team.collect(dtype), key=lambda each: each.itemsize)
         operator = build_operator(matrix.kernel, matrix.x[matrix.own], basis.centers, dtype)
         self.errors = self.errors - matrix.team.join(operator.multiply(coefficients), len(matrix))
