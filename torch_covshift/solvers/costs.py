@@ -47,7 +47,7 @@ _SPARSE_POWER = 0.7
 _USUAL_DIMENSION, _LEAST_DIMENSION = 5.0, 3.0
 _SPARSE_SPAN = 4  # dampings within this ratio share a sparse term, which at most doubles their condition number
 
-_FEWEST_CERTIFIED_ROWS = 50_000  # timed: on fewer, finding that the rank is not low would add over 5% to the fit
+_FEWEST_CERTIFIED_ROWS = 50_000  # timed: on fewer, finding that the rank is not low would add over 10% to the fit
 _PRODUCTS_OF_A_FIT = 8  # timed: a smooth kernel, with its preconditioner and its float64 check
 _CERTIFIED_PASSES = 14  # timed: over all rows and centres, counting those over the leading centres for less
 _CERTIFIED_CUBES = 5  # timed: flops for each cubed centre, to grow the centres and the preconditioner

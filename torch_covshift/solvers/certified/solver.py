@@ -31,6 +31,7 @@ _USUAL_NEED = 0.02  # at which the certificate holds for noise of a fifth of the
 _SURVEY_CENTERS = 384  # by then it shows how fast the eigenvalues fall, and which rows are unusual
 _FEWEST_CENTERS = 1024  # if no more would pay, neither would trying
 _STEEPENING = 1.5  # added to the power by which the eigenvalues fall, as a smooth kernel's keeps growing
+_FIRST_SHORTFALL = 1.4  # fits of flights and normal rows end with so many times the centres that they first expect
 _AIM = 0.9  # of the allowed bound, which falls about in proportion to what is left out
 _ROUGH_TOLERANCE = 3e-3  # for the first solve, which only shows the size of the coefficients
 _TOLERANCE = 5e-5
@@ -78,7 +79,7 @@ class _PreparedCertified(PreparedRows):
         self._damping = min(problem.dampings)
         self._sampled: SampledInverse | None = None
         self._centers: GrowingCenters | None = GrowingCenters(self.matrix)
-        self._grow(_LEADING * self._damping, _USUAL_NEED * self._damping)
+        self._grow(_LEADING * self._damping, _USUAL_NEED * self._damping, _FIRST_SHORTFALL)
 
     @property
     def worth_keeping(self) -> bool:
@@ -128,8 +129,11 @@ class _PreparedCertified(PreparedRows):
         self._give_up()
         return self._result(centers, rounds, None)
 
-    def _grow(self, goal: float, final_goal: float) -> bool:
-        """Until at most ``goal`` is left out. Gives the centres up as soon as ``final_goal`` looks out of reach."""
+    def _grow(self, goal: float, final_goal: float, shortfall: float = 1.0) -> bool:
+        """Until at most ``goal`` is left out. Gives the centres up as soon as ``final_goal`` looks out of reach.
+
+        shortfall: how many times the expected number of centres must be within reach.
+        """
         centers, most = self._centers, self.solver.most_centers
         assert centers is not None
         count = len(centers)
@@ -137,7 +141,7 @@ class _PreparedCertified(PreparedRows):
             while centers.left_out > goal:
                 grown = centers.grow(most)
                 bar.update(len(centers) - count - bar.n)
-                if len(centers) >= _SURVEY_CENTERS and _expected_centers(centers, final_goal) > most:
+                if len(centers) >= _SURVEY_CENTERS and shortfall * _expected_centers(centers, final_goal) > most:
                     return self._give_up()
                 first_due = centers.outliers is None and len(centers) >= _SURVEY_CENTERS
                 if first_due or ((centers.left_out <= goal or not grown) and centers.may_overlook(final_goal / 2)):
