@@ -49,11 +49,6 @@ def require_memory(needed: float, device: torch.device, job: str, alternative: s
         raise ValueError(f"{job} needs {sizes}: {alternative}")
 
 
-def step_size(bytes_each: float, device: torch.device, most: int) -> int:
-    """How many items, from 1 to ``most``, to handle at once, so that they take at most a quarter of the free memory."""
-    return max(1, min(most, int(free_bytes(device) / 4 / bytes_each)))
-
-
 @contextmanager
 def unless_out_of_memory() -> Iterator[None]:
     """For a speed-up that the job can do without: leave the block quietly if an allocation fails.

@@ -92,9 +92,9 @@ class Probes:
         count, source = len(self.labels), 2 * len(self.labels)
         columns = torch.arange(predictions.shape[1], device=predictions.device) if columns is None else columns
         misfits = self.labels[:, columns % self.labels.shape[1]] - predictions[:count]
-        misfits = misfits - _median(misfits) if self.centred else misfits
+        misfits = misfits - column_median(misfits) if self.centred else misfits
         spread = self._spread(predictions[:source]) + _CONSTANT * _size(predictions[:source])
-        return spread, (_MISFITS_IN_YARDSTICK * _median(misfits.abs())).clamp(_LEAST_YARDSTICK * spread, spread)
+        return spread, (_MISFITS_IN_YARDSTICK * column_median(misfits.abs())).clamp(_LEAST_YARDSTICK * spread, spread)
 
     def _spread(self, predictions: Tensor) -> Tensor:
         return _size(predictions - predictions.mean(0) if self.centred else predictions)
@@ -123,6 +123,6 @@ def _size(values: Tensor) -> Tensor:
     return values.norm(dim=0) / len(values) ** 0.5
 
 
-def _median(values: Tensor) -> Tensor:
+def column_median(values: Tensor) -> Tensor:
     # Not `median`, which CUDA refuses under torch.use_deterministic_algorithms.
     return values.sort(0).values[len(values) // 2]

@@ -15,6 +15,7 @@ from ...operators import KernelOperator, build_operator
 from ...runtime.randomness import random_stream
 from ..dual.matrix import WeightedKernel
 from ..precision import sum_dtype
+from ..probes import column_median
 from .centers import GrowingCenters, Sample, priority_sample
 from .rounds import Rounds
 
@@ -75,7 +76,7 @@ def _hard_points(matrix: WeightedKernel, centers: GrowingCenters) -> list[Tensor
     pool = centers.pool
     typical, _ = priority_sample(pool, pool.weights, _STRETCHED_ROWS, random_stream(0, "stretched rows"))
     rows = matrix.x[centers.agreed(typical.places)]
-    middle = rows.sort(0).values[len(rows) // 2]
+    middle = column_median(rows)
     return [matrix.x[centers.outliers], *(middle + stretch * (rows - middle) for stretch in _STRETCHES)]
 
 
