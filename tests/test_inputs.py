@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_covshift as cs
-from torch_covshift.inputs import as_groups, merge_copies
+from torch_covshift.grouping import merge_copies
+from torch_covshift.inputs import as_groups
 from torch_covshift.rows import as_rows
 
 X = np.random.default_rng(0).integers(0, 2, (20, 3)) * np.array([1.0, 5.0, 9.0])

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = "torch_covshift"
 LAYERS = [
-    {"errors", "inputs"},
+    {"errors", "inputs", "grouping"},
     {"runtime"},
     {"state"},
     {"rows", "classes", "linalg"},

@@ -13,8 +13,6 @@ from torch import Tensor
 Data = Any  # a tensor, a NumPy array, a DataFrame, a Series or nested lists
 Columns = tuple[str, ...] | None
 
-_HASHED_VALUES = 2**18  # at a time, so that they stay in the cache
-
 
 def column_names(data: Data) -> Columns:
     """A DataFrame's column names, and None for anything else."""
@@ -82,51 +80,6 @@ def as_groups(groups: Data, x: Tensor, name: str = "groups") -> Tensor:
         if is_missing(label):
             raise ValueError(f"{name} has a missing value at row {found.index(code)}: every row needs a group")
     return torch.tensor(found, dtype=torch.int64, device=x.device)
-
-
-def merge_copies(rows: Tensor, groups: Tensor | None = None) -> Tensor:
-    """(n,) group codes in which equal ``rows`` (n, d) share a group, and so do rows with one code in ``groups`` (n,).
-
-    Two groups that hold a copy of the same row become one. Codes count from 0 in the order of first appearance.
-    Where features take few values, rows are equal by chance: pass features and labels side by side.
-    """
-    copies = fingerprints(rows).unique(return_inverse=True)[1]
-    return numbered(copies if groups is None else connected(copies, groups))
-
-
-def connected(first: Tensor, second: Tensor) -> Tensor:
-    """(n,) codes that are equal for rows which a chain of equal codes in ``first`` (n,) or ``second`` (n,) links."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    left, right = (codes.unique(return_inverse=True)[1].cpu().numpy() for codes in (first, second))
-    count = len(left)
-    links = coo_array((np.ones(count), (left, count + right)), shape=(2 * count, 2 * count))
-    return torch.from_numpy(connected_components(links, directed=False)[1][left]).to(first.device, torch.int64)
-
-
-def numbered(labels: Tensor) -> Tensor:
-    """(n,) codes for labels (n,), which count from 0 in the order of first appearance."""
-    distinct, codes = labels.unique(return_inverse=True)
-    return first_rows(codes, len(distinct)).argsort().argsort()[codes]
-
-
-def first_rows(codes: Tensor, count: int) -> Tensor:
-    """(count,): the first row that has each code, for codes (n,) in range(count)."""
-    rows = torch.arange(len(codes), device=codes.device)
-    return rows.new_full((count,), len(codes)).scatter_reduce_(0, codes, rows, "amin")
-
-
-def fingerprints(x: Tensor) -> Tensor:
-    """A 64-bit hash of each row's values, the same on every device and for float32 rows as for their float64 copy."""
-    odd = torch.from_numpy(np.random.PCG64(0).random_raw((2, x.shape[1])).view(np.int64) | 1).to(x.device)
-    keys = []
-    for part in x.detach().split(max(1024, _HASHED_VALUES // x.shape[1])):
-        bits = (part.double() + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
-        for factor in odd:
-            bits = (bits ^ ((bits >> 32) & 0xFFFFFFFF)) * factor
-        keys.append((bits ^ (bits >> 29)).sum(1))
-    return torch.cat(keys)
 
 
 def require_same_length(x: Data, other: Data, name: str, x_name: str = "x") -> None:

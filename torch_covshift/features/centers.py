@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, fingerprints, first_rows, one_of
+from ..grouping import fingerprints, first_rows
+from ..inputs import Data, one_of
 from ..kernels import Linear, Polynomial, RationalQuadratic
 from ..kernels.base import is_plain
 from ..kernels.pairs import Pairs, diagonal

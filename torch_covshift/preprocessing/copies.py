@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import fingerprints, first_rows, merge_copies, numbered
+from ..grouping import fingerprints, first_rows, merge_copies, numbered
 from .labels import wild_labels
 
 _MOST_LEVELS = 9  # so few distinct rows, each repeated often, are the levels of an experiment

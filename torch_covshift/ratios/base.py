@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..inputs import Columns, Data, fingerprints, like_input
+from ..grouping import fingerprints
+from ..inputs import Columns, Data, like_input
 from ..preprocessing.scaling import Scaling
 from ..runtime.precision import full_precision
 from ..runtime.randomness import check_seed

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..inputs import fingerprints
+from ..grouping import fingerprints
 from ..runtime.process import serial_blas
 from .overlap import measure_overlap
 from .samples import FOLDS, Sample, Samples, blocks

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import numbered
+from ..grouping import numbered
 from ..preprocessing.scaling import Scaling
 from ..runtime.randomness import random_stream, shuffled
 

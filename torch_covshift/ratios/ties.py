@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..inputs import connected, fingerprints, first_rows, numbered
+from ..grouping import connected, fingerprints, first_rows, numbered
 from ..runtime.randomness import normal, random_stream
 from .samples import Sample, Samples, totals
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..inputs import numbered
+from ..grouping import numbered
 from ..intervals import conformal_radius
 from ..selection.validation import group_sums, holdout_order
 from .extrapolation import Reach

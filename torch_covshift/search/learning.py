@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..inputs import numbered
+from ..grouping import numbered
 from ..preprocessing.copies import Source
 from ..preprocessing.labels import label_link
 from ..selection.likelihood import learn_kernel

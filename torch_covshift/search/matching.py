@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..inputs import numbered
+from ..grouping import numbered
 from ..kernels.pairs import Pairs
 from ..kernels.stationary import Stationary
 from ..kernels.tree import Mapper, leaves

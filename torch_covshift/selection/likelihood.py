@@ -10,16 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from ..inputs import (
-    Data,
-    as_features,
-    as_groups,
-    as_labels,
-    as_weights,
-    first_rows,
-    positive_integer,
-    require_same_order,
-)
+from ..grouping import first_rows
+from ..inputs import Data, as_features, as_groups, as_labels, as_weights, positive_integer, require_same_order
 from ..kernels.base import as_kernel, own_copy
 from ..kernels.pairs import Pairs, diagonal
 from ..kernels.stationary import Stationary

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..grouping import numbered
 from ..inputs import (
     Data,
     as_features,
@@ -14,7 +15,6 @@ from ..inputs import (
     as_labels,
     as_penalties,
     as_weights,
-    numbered,
     positive_integer,
     require_same_order,
 )
