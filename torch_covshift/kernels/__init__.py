@@ -3,6 +3,7 @@
 from . import foreign as foreign
 from .base import Kernel, Product, Scaled, Sum, Warped
 from .dot_product import Linear, Polynomial
+from .median import median_distance
 from .mercer import Mercer
 from .periodic import Periodic, SpectralMixture
 from .sobolev import Sobolev
@@ -23,4 +24,5 @@ __all__ = [
     "SpectralMixture",
     "Sum",
     "Warped",
+    "median_distance",
 ]
