@@ -2,6 +2,8 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -41,6 +43,10 @@ def read_only(array):
         FRAME.astype({"a": bool, "b": "Int64", "c": "Float64"}),
         FRAME.astype({"a": "boolean", "b": "category"}).assign(c=FRAME.c.map(Decimal)),
         FRAME.set_axis(range(40, 0, -2)),
+        FRAME.convert_dtypes(dtype_backend="pyarrow"),
+        pl.from_pandas(FRAME.astype({"a": bool, "b": int})),
+        pa.table(FRAME.astype({"a": bool, "b": "category"})),
+        pa.record_batch(FRAME),
     ],
 )
 def test_every_container_gives_the_float64_result(x):
@@ -63,6 +69,9 @@ def test_half_precision_is_fitted_in_float32(dtype):
         ({"x": FRAME.assign(b="1.5")}, "column 'b' of x.*text"),
         ({"x": FRAME.assign(b=pd.Timestamp("2020-01-01"))}, "column 'b' of x holds dates"),
         ({"x": FRAME.set_axis(["a", "a", "c"], axis=1)}, "more than one column named 'a'"),
+        ({"x": pa.table(FRAME.assign(b=FRAME.b.where(FRAME.index != 4).astype("category")))}, "row 4, column 'b'"),
+        ({"x": pl.from_pandas(FRAME.assign(b=pd.Timestamp("2020", tz="CET")))}, "column 'b' of x holds dates"),
+        ({"x": pl.from_pandas(FRAME).lazy()}, "collect"),
         ({"x": X + 1j}, "real numbers"),
         ({"x": scipy.sparse.csr_array(X)}, "sparse"),
         ({"x": [[1, 2, 3], [1]]}, "equal length"),
@@ -85,6 +94,18 @@ def test_bad_data_is_named_and_leaves_the_fit(changes, message):
     np.testing.assert_array_equal(model.predict(X), before)
 
 
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.table])
+def test_other_libraries_give_labels_and_weights(convert):
+    table = convert(FRAME.assign(y=Y, w=Y + 1))
+    model = fit(table.select(["a", "b", "c"]), table["y"], table["w"])
+    np.testing.assert_array_equal(model.predict(table.select(["w", "c", "a", "b"])), fit(weights=Y + 1).predict(X))
+
+
+def test_every_nan_has_one_fingerprint():
+    rows = torch.tensor([[torch.nan, 1], [-torch.nan, 1], [0, 1], [torch.inf, 1]])
+    assert merge_copies(rows).tolist() == [0, 0, 1, 2]
+
+
 def test_columns_are_aligned_by_name():
     model = fit(FRAME)
     np.testing.assert_array_equal(model.predict(FRAME.assign(note="text")[["c", "note", "a", "b"]]), model.predict(X))
@@ -105,6 +126,9 @@ def test_columns_are_aligned_by_name():
         pd.DataFrame({"site": [0.5, 0.5, 0.5, 1], "unit": [2**60, 2**60 + 1, 2**60, 2**60]}),
         pd.MultiIndex.from_arrays([["a", "a", "a", "b"], [1, 2, 1, 1]]),
         np.array([[0, 1], [1, 0], [0, 1], [1, 1]]),
+        pl.Series(["z", "y", "z", "x"], dtype=pl.Categorical),
+        pa.array(["z", "y", "z", "x"]),
+        pa.table({"site": [0.5, 0.5, 0.5, 1], "unit": [2**60, 2**60 + 1, 2**60, 2**60]}),
     ],
 )
 def test_groups_of_any_type_become_codes(groups):
@@ -118,6 +142,7 @@ def test_groups_of_any_type_become_codes(groups):
         (np.array([1, np.nan, np.nan]), "missing value at row 1"),
         (pd.Series(["a", None, "b"], dtype="string"), "missing value at row 1"),
         (np.ma.masked_equal([1, 2, 3], 3), "missing value at row 2"),
+        (pa.array(["a", None, "b"]).dictionary_encode(), "missing value at row 1"),
         ([1, 2], "groups has 2 rows, but x has 3"),
         ("abc", "one label per row"),
     ],

@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = "torch_covshift"
 LAYERS = [
-    {"errors", "inputs", "grouping"},
+    {"errors", "frames", "grouping"},
+    {"inputs"},
     {"runtime"},
     {"state"},
     {"rows", "classes", "linalg"},

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .frames import as_array, column_names, named_columns
 from .inputs import Data, is_missing
 from .state import saved_as
 
@@ -92,8 +93,10 @@ def _as_column(y: Data) -> np.ndarray:
     if isinstance(y, Tensor):
         y = y.detach().cpu()
         y = y.float() if y.dtype == torch.bfloat16 else y  # NumPy has no such type
+    if (names := column_names(y)) and len(names) == 1:
+        (y,) = named_columns(y, "y", names)
     # A list that mixes numbers and text would otherwise all become text.
-    labels = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
+    labels = np.array(y, object) if isinstance(y, list | tuple) else as_array(y)
     if np.ma.is_masked(y):
         labels = np.where(y.mask, np.array(None), labels)
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):

@@ -4,21 +4,18 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Data = Any  # a tensor, a NumPy array, a DataFrame, a Series or nested lists
-Columns = tuple[str, ...] | None
+from .frames import Columns as Columns
+from .frames import Data as Data
+from .frames import as_array, as_list, is_float_block, named_columns, row_index
+from .frames import column_names as column_names
 
-
-def column_names(data: Data) -> Columns:
-    """A DataFrame's column names, and None for anything else."""
-    if type(data).__name__ == "LazyFrame":
-        raise TypeError("a LazyFrame holds no rows yet: call its collect() first")
-    return tuple(map(str, data.columns)) if hasattr(data, "columns") else None
+Matrix = TypeVar("Matrix", Tensor, np.ndarray)
 
 
 def as_features(
@@ -28,7 +25,11 @@ def as_features(
 
     A DataFrame is aligned to ``columns`` by name. A vector is one column. ``first_row`` numbers the rows in messages.
     """
-    x = _as_tensor(data, name, columns, first_row)
+    return as_matrix(_as_tensor(data, name, columns, first_row), name, width)
+
+
+def as_matrix(x: Matrix, name: str, width: int | None = None) -> Matrix:
+    """A tensor or an array as (n, width), where a vector is one column."""
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"{name} must have shape (rows, features) or (rows,), not {tuple(x.shape)}")
@@ -70,12 +71,8 @@ def as_groups(groups: Data, x: Tensor, name: str = "groups") -> Tensor:
     if isinstance(groups, str | bytes) or not hasattr(groups, "__len__") or getattr(groups, "ndim", 1) == 0:
         raise TypeError(f"{name} must hold one label per row, not {groups!r}")
     require_same_length(x, groups, name)
-    if column_names(groups) is not None:  # one array of all columns would round long integers to floats
-        labels = list(zip(*(groups[column].to_list() for column in groups.columns)))
-    else:
-        labels = groups.tolist() if hasattr(groups, "tolist") else list(groups)
     codes: dict[Any, int] = {}
-    found = [codes.setdefault(_as_key(label), len(codes)) for label in labels]
+    found = [codes.setdefault(_as_key(label), len(codes)) for label in as_list(groups)]
     for label, code in codes.items():
         if is_missing(label):
             raise ValueError(f"{name} has a missing value at row {found.index(code)}: every row needs a group")
@@ -92,7 +89,7 @@ def require_same_order(x: Data, *others: Data) -> None:
 
     ``others`` are the labels, weights or groups of ``x`` as the user gave them. Anything without an index is skipped.
     """
-    indexes = [part.index for part in (x, *others) if hasattr(getattr(part, "index", None), "factorize")]
+    indexes = [index for index in map(row_index, (x, *others)) if index is not None]
     for first, second in itertools.combinations(indexes, 2):
         if len(first) != len(second) or first.equals(second):
             continue
@@ -179,25 +176,19 @@ def _as_tensor(data: Data, name: str, columns: Columns, first_row: int = 0, fini
 
 
 def _frame_array(frame: Data, name: str, names: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
-    labels = dict(zip(names, frame.columns))
-    if missing := [column for column in wanted if column not in labels]:
-        raise ValueError(f"{name} is missing the columns {missing}")
-    if len(labels) < len(names) and (repeated := [column for column in wanted if names.count(column) > 1]):
-        raise ValueError(f"{name} has more than one column named {repeated[0]!r}")
-    if not wanted:
-        raise ValueError(f"{name} has no columns")
-    if wanted == names and all(isinstance(kind, np.dtype) and kind.kind == "f" for kind in set(frame.dtypes)):
+    if wanted == names and len(set(names)) == len(names) and is_float_block(frame):
         return _as_array(frame, name)
-    return np.stack([_as_array(frame[labels[column]], f"column {column!r} of {name}") for column in wanted], 1)
+    parts = zip(wanted, named_columns(frame, name, wanted))
+    return np.stack([_as_array(part, f"column {column!r} of {name}") for column, part in parts], 1)
 
 
 def _as_array(data: Data, name: str) -> np.ndarray:
-    if "datetime" in str(getattr(data, "dtype", "")).lower():
-        raise TypeError(f"{name} holds dates: convert them to numbers in a unit of your choice")
     try:
-        array = np.asarray(data)
+        array = as_array(data)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of equal length") from error
+    if array.dtype.kind == "M":
+        raise TypeError(f"{name} holds dates: convert them to numbers in a unit of your choice")
     if array.dtype.kind == "O":
         array = np.array([_as_number(value, name) for value in array.flat]).reshape(array.shape)
     if array.dtype.kind not in "biuf":
@@ -231,7 +222,7 @@ def is_missing(value: Any) -> bool:
         return any(map(is_missing, value))
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return True
-    return isinstance(value, float | np.floating) and math.isnan(value)
+    return isinstance(value, numbers.Number | np.datetime64) and bool(value != value)
 
 
 def _require_finite(tensor: Tensor, name: str, names: Columns, first_row: int) -> None:
