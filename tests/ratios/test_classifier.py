@@ -119,3 +119,34 @@ def test_estimated_weights_restore_conformal_coverage():
         covered.append([np.mean(abs(new_noise) <= cs.conformal_radius(noise, *pair)) for pair in (weighted, plain)])
     weighted, plain = np.mean(covered, 0)
     assert plain < 0.8 < 0.88 < weighted < 0.93
+
+
+def wide_shift(kind, rows=1000, width=400):
+    """Normal rows with falling variances along random axes, or with equal ones, and the true ratio at the source."""
+    random = np.random.default_rng(0)
+    source, target = random.normal(size=(2, rows, width))
+    mean = {"one": 0.8 * (np.arange(width) == 17), "thin": np.full(width, 1.2 / width**0.5)}.get(kind, np.zeros(width))
+    mean[:3] += 0.5 * (kind == "leading")
+    spread = 0.97 if kind == "spread" else 1
+    logs = (source**2 - ((source - mean) / spread) ** 2).sum(1) / 2 - width * np.log(spread)
+    target = mean + spread * target
+    if kind == "leading":
+        mixing = np.linalg.qr(random.normal(size=(width, width)))[0] / np.arange(1, width + 1)[:, None] ** 0.5
+        source, target = source @ mixing, target @ mixing
+    return source, target, np.exp(logs)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("one", 0.25), ("thin", 0.8), ("leading", 0.4), ("spread", 0.25)])
+def test_each_kind_of_shift_is_found_among_hundreds_of_features(kind, most, device):
+    source, target, truth = (torch.tensor(part, device=device) for part in wide_shift(kind))
+    ratio, loaded = Classifier().fit(source=source, target=target), Classifier()
+    loaded.load_state_dict(ratio.state_dict())
+    for rows in (source, source * (1 + 1e-12)):
+        assert share_of_error_left(loaded(rows).cpu().numpy(), truth.cpu().numpy()) < most
+
+
+@pytest.mark.parametrize("sizes", [(100, 100), (1, 2), (500, 30)])
+def test_thousands_of_features_invent_no_shift(sizes):
+    source, target = (np.random.default_rng(side).normal(size=(size, 3000)) for side, size in enumerate(sizes))
+    ratio = Classifier().fit(source=source, target=target, check_overlap=False)
+    assert np.abs(np.log(ratio(np.r_[source, target]))).max() < 0.5

@@ -132,10 +132,10 @@ def test_refusals_name_the_argument_and_keep_the_earlier_fit(make):
         ratio(source)
     expected = fitted_values(ratio, source, target)
     for bad, message in [
-        (np.where(target > 2, np.nan, target), "target has NaN"),
+        (np.where(target > 2, np.inf, target), "target has an infinite value"),
         (target[:, :1], "target has 1 features"),
         (target[:0], "target has no rows"),
-        (target.astype(str), "target must hold real numbers"),
+        (target.astype(str), "'column 0' of target holds text"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             ratio.fit(source=source, target=bad)

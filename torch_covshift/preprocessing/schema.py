@@ -196,6 +196,13 @@ class Schema:
         return self.columns[j].read(table[:, j].detach().cpu().numpy() if isinstance(table, Tensor) else table[j], name)
 
 
+def column_count(data: Data, name: str) -> int:
+    if names := column_names(data):
+        return len(names)
+    table = _opened(data, name, None, None, ())
+    return len(table) if isinstance(table, list) else table.shape[1]
+
+
 def _opened(data: Data, name: str, names: Columns, width: int | None, used: Sequence[bool]) -> Tensor | list[Data]:
     """A table of plain numbers as a tensor (n, d), and any other as its d columns, with None for one not read."""
     given = column_names(data)

@@ -2,10 +2,11 @@
 
 from .base import Ratio
 from .classifier import Classifier
-from .diagnostics import Diagnostics, FeatureShift, diagnose
+from .diagnostics import Diagnostics, diagnose
 from .kliep import KLIEP
 from .kmm import KMM
 from .known import Known
+from .marginals import FeatureShift
 from .truncation import truncate
 from .ulsif import ULSIF
 

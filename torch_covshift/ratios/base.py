@@ -10,11 +10,12 @@ from torch import Tensor
 from ..grouping import fingerprints
 from ..inputs import Columns, Data, like_input
 from ..preprocessing.scaling import Scaling
+from ..preprocessing.schema import Schema
 from ..runtime.precision import full_precision
 from ..runtime.randomness import check_seed
 from ..state import Model, saved_as
-from .overlap import measure_overlap
-from .reading import Ignore, read_rows, read_samples
+from .features import Features
+from .reading import Ignore, Reading, read_samples, used_cells
 from .samples import Samples, blocks, totals
 
 Function = Callable[[Tensor], Tensor]  # rows in common units to ratios; a dataclass, so that it can be saved
@@ -31,6 +32,8 @@ class RatioFit:
     source_ratios: Tensor  # their values, averaged over copies
     columns: Columns
     used: tuple[bool, ...] | None = None  # for each column, whether it takes part; None for all
+    schema: Schema | None = None  # None in a fit that was saved without one, whose columns are all numbers
+    features: Features | None = None  # None for numbers without gaps
 
 
 class Ratio(Model[RatioFit]):
@@ -56,7 +59,7 @@ class Ratio(Model[RatioFit]):
         """Fit q / p to a sample of each, on the device of the source.
 
         Args:
-            source: (n, d) rows drawn from p.
+            source: (n, d) rows drawn from p, which may be a raw table with categories, dates and gaps.
             target: (m, d) rows drawn from q.
             weights: (n,) survey weights on any scale; ones by default. p is then the weighted source, so a source row
                 stands for the target with weight ``weights * ratio(source)``.
@@ -68,27 +71,56 @@ class Ratio(Model[RatioFit]):
         """
         reading = read_samples(source, target, weights, groups, target_groups, ignore)
         if check_overlap:
-            measure_overlap(reading.samples)[0].warn()
+            reading.overlap.warn()
+        return self.fit_reading(reading)
+
+    @torch.no_grad()
+    @full_precision()
+    def fit_reading(self, reading: Reading) -> Self:
+        """`fit` without the check of overlap, for samples that are already read.
+
+        Args:
+            reading: from `read_samples` or `read_cells`, which the diagnostics can share.
+        """
         function, values = self.estimate(reading.samples)
         keys = fingerprints(reading.source)[reading.weights > 0]
         keys, copies, counts = keys.unique(return_inverse=True, return_counts=True)
         means = totals(values[reading.places], copies, len(keys)) / counts
-        self.state = RatioFit(reading.samples.units, function, keys, means, reading.columns, reading.used)
+        units, schema = reading.samples.units, reading.schema
+        self.state = RatioFit(units, function, keys, means, schema.names, reading.used, schema, reading.features)
         return self
+
+    @property
+    def schema(self) -> Schema:
+        """How the fit reads a table."""
+        state = self.state
+        return state.schema or Schema.of_numbers(state.columns, len(state.used or state.units.gain), state.used or ())
+
+    def forward(self, x: Data) -> Any:
+        """q / p at some rows, as (q,). A row of the fitted source gets its cross-fitted value.
+
+        Args:
+            x: (q, d) rows with the columns of the source.
+        """
+        return like_input(self.at_cells(self.schema(x)), x)
 
     @torch.no_grad()
     @full_precision()
-    def forward(self, x: Data) -> Any:
-        """q / p at rows (q, d), as (q,). A row of the fitted source gets its cross-fitted value."""
+    def at_cells(self, cells: Tensor) -> Tensor:
+        """q / p, as (q,) on the model's device, at rows that are already read.
+
+        Args:
+            cells: (q, d), from `schema`.
+        """
         state = self.state
-        used = state.used or (True,) * len(state.units.gain)
-        rows = read_rows(x, "x", state.columns, used).to(state.source_keys.device)
+        rows = used_cells(cells, state.used or ()).to(state.source_keys.device)
         keys = fingerprints(rows)
         places = torch.searchsorted(state.source_keys, keys).clamp_max(len(state.source_keys) - 1)
         ratios, unseen = state.source_ratios[places], (state.source_keys[places] != keys).nonzero()[:, 0]
-        for part in blocks(unseen, rows.shape[1] + _TYPICAL_BASIS) if len(unseen) else ():
-            ratios[part] = state.function(state.units(rows[part]))
-        return like_input(ratios.to(rows.dtype), x)
+        for part in blocks(unseen, len(state.units.gain) + _TYPICAL_BASIS) if len(unseen) else ():
+            features = rows[part] if state.features is None else state.features(rows[part])
+            ratios[part] = state.function(state.units(features).nan_to_num_(0))  # a gap is at the median
+        return ratios.to(rows.dtype)
 
     def estimate(self, samples: Samples) -> tuple[Function, Tensor]:
         """The ratio as a function of rows in common units, and its (n,) float64 values for the source rows."""

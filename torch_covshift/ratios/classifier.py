@@ -14,10 +14,14 @@ from ..state import saved_as
 from .base import Function, Ratio
 from .logistic import Block, calibrate, learn, refit
 from .network import cross_fit
+from .projection import Projection, project
 from .samples import FOLDS, Samples, blocks
-from .terms import Terms, build_terms
+from .terms import Terms, build_terms, is_wide
 
 _TUNING_ROWS = 8_000  # of each sample
+_TUNING_ODDS = 3  # times the smaller sample's rows: the larger one then gives 3/4 of all that it could
+_FEW_ROWS = 1_000  # so many are always tuned on
+_KEPT_VALUES = 2**24  # of the terms in use at all rows; more are computed anew in each pass
 _STEEPEST = 1.2  # a steeper calibration would undo the shrinkage that keeps noise out of the scores
 _LARGEST_LOG = 30.0  # sums and squares of ratios stay finite in float32
 
@@ -30,7 +34,17 @@ class TermScore:
     coefficients: Tensor
 
     def __call__(self, u: Tensor) -> Tensor:
-        return self.design(u)[:, self.kept] @ self.coefficients
+        return self.design(u, self.kept) @ self.coefficients
+
+
+@saved_as("ProjectedScore")
+@dataclass(frozen=True)
+class ProjectedScore:
+    projection: Projection
+    score: TermScore
+
+    def __call__(self, u: Tensor) -> Tensor:
+        return self.score(self.projection(u))
 
 
 @saved_as("Calibrated")
@@ -54,8 +68,13 @@ class Classifier(Ratio):
     """q / p = (n / m) P(target | x) / P(source | x), from a classifier that is calibrated on held-out rows.
 
     The default is logistic regression on curves of each feature, products and Gaussian kernel features, which keeps
-    the terms that the data support. A ``network`` maps standardised rows (b, d) to logits (b,) or (b, 1) instead;
-    five copies of it are trained, by AdamW at ``learning_rate``, each without a fifth of the rows.
+    the terms that the data support. Hundreds of features are first projected on a few dozen that show their shift.
+
+    Args:
+        network: a module that maps standardised rows (b, p) to logits (b,) or (b, 1), in place of the default. Five
+            copies of it are trained, each without a fifth of the rows.
+        learning_rate: of AdamW, for the network; 0.003 by default.
+        seed: one seed gives one fit.
     """
 
     def __init__(self, network: nn.Module | None = None, *, learning_rate: float = 3e-3, seed: int = 0) -> None:
@@ -68,10 +87,14 @@ class Classifier(Ratio):
 
     def estimate(self, samples: Samples) -> tuple[Function, Tensor]:
         score: Callable[[Tensor], Tensor]
-        if self.network is None:
-            score, held_out = _fit_terms(samples, self.seed)
-        else:
+        if self.network is not None:
             score, held_out = cross_fit(self.network, samples, self.learning_rate, self.seed)
+        elif is_wide(samples.roles):
+            projection, projected = project(samples, self.seed)
+            on_projected, held_out = _fit_terms(projected, self.seed)
+            score = ProjectedScore(projection, on_projected)
+        else:
+            score, held_out = _fit_terms(samples, self.seed)
         steepest = _STEEPEST * _share_of_signal(samples, held_out)
         function = Calibrated(score, *calibrate(held_out, samples.source.weights, samples.target.weights, steepest))
         # The ratio's mean over the source is at most 1, so no row can have more than all the weight.
@@ -84,23 +107,30 @@ def _fit_terms(samples: Samples, seed: int) -> tuple[TermScore, Tensor]:
 
     The terms and their prior come from some of the rows, and the coefficients from all.
     """
-    few = samples.at_most(_TUNING_ROWS, seed)
+    few = samples.at_most(min(_TUNING_ROWS, max(_FEW_ROWS, _TUNING_ODDS * min(map(len, samples)))), seed)
     u = samples.units(torch.cat([sample.rows for sample in few]))
-    terms = build_terms(u, seed)
+    terms = build_terms(u, samples.roles.count("number"), seed)
     tuning = Block(terms(u), *few.labels_and_weights())
-    posterior = learn(tuning, terms.families(), few.log_odds, _design_effects(few, tuning.columns) * few.caution)
+    inflation = _design_effects(few, tuning.columns) * few.caution
+    posterior = learn(tuning, terms.families(samples.owners), few.log_odds, inflation)
     kept, width = posterior.kept, tuning.columns.shape[1]
-    tuning = tuning._replace(columns=tuning.columns[:, kept])
     labels, weights = samples.labels_and_weights()
 
+    def computed() -> Iterator[Tensor]:
+        return (terms(samples.units(part), kept) for sample in samples for part in blocks(sample.rows, width))
+
+    stored = None
+    if len(u) == len(labels):
+        stored = [tuning.columns[:, kept]]
+    elif len(labels) * len(kept) <= _KEPT_VALUES:
+        stored = list(computed())
+    del tuning
+
     def read(weights: Tensor) -> Iterator[Block]:
-        if len(u) == len(labels):
-            yield tuning._replace(weights=weights)
-            return
         start = 0
-        for part in (part for sample in samples for part in blocks(sample.rows, width)):
-            span = slice(start, start + len(part))
-            yield Block(terms(samples.units(part))[:, kept], labels[span], weights[span])
+        for columns in stored or computed():
+            span = slice(start, start + len(columns))
+            yield Block(columns, labels[span], weights[span])
             start = span.stop
 
     posterior = refit(partial(read, weights), posterior, samples.log_odds)

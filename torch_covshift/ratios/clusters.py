@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..grouping import fingerprints
 from ..runtime.process import serial_blas
-from .overlap import measure_overlap
+from .overlap import far_values
 from .samples import FOLDS, Sample, Samples, blocks
 from .ties import SURVEY_ROWS, Ties, tied_columns
 
@@ -76,23 +76,26 @@ def by_distance(samples: Samples, side: int) -> Tensor | None:
     few = list(samples.at_most(SURVEY_ROWS))
     count = len(few[side])
     pooled = samples.units(torch.cat([few[side].rows, few[1 - side].rows])).float()
-    if not _clustered(pooled, count) or measure_overlap(samples)[1].max() > 0.5:  # one feature's gap looks the same
+    if not _clustered(pooled, count):
+        return None
+    if far_values(samples)[0].double().mean(1).max() > 0.5:  # one feature's gap looks the same
         return None
     # A unit's rows differ in few directions, such as time. Shrinking those brings all its rows together.
-    metric = torch.eye(pooled.shape[1], dtype=pooled.dtype, device=pooled.device)
+    whitened = pooled
     for _ in range(_METRIC_ROUNDS):
-        nearest = _distances(pooled @ metric, count)[:, :count].argmin(1)
-        metric = _whitening(pooled[_queries(count)] - pooled[nearest])
-    mixing = _mixing(_distances(pooled @ metric, count), count)
+        nearest = _distances(whitened, count)[:, :count].argmin(1)
+        whiten = _whitening(pooled[_queries(count)] - pooled[nearest])
+        whitened = whiten(pooled)
+    mixing = _mixing(_distances(whitened, count), count)
     deficit = 1 - mixing / max(_far(mixing), 1e-9)
     size = 1 + float(deficit @ (deficit > 0.1).long().cumprod(0).double())
-    own = pooled[:count] @ metric
+    own = whitened[:count]
     with serial_blas():
         labels = fcluster(linkage(own.cpu().numpy(), "ward"), max(_FEWEST_GROUPS, round(count / size)), "maxclust")
     groups, rows = torch.from_numpy(labels).to(own.device, torch.int64), list(samples)[side].rows
     if count == len(rows):
         return groups
-    parts = (samples.units(part).float() @ metric for part in blocks(rows, count))
+    parts = (whiten(samples.units(part).float()) for part in blocks(rows, count))
     return torch.cat([groups[torch.cdist(part, own).argmin(1)] for part in parts])
 
 
@@ -135,8 +138,12 @@ def _far(mixing: Tensor) -> float:
     return float(mixing[len(mixing) // 2 :].mean())
 
 
-def _whitening(steps: Tensor) -> Tensor:
-    """(d, d) that gives ``steps`` (rows, d) a unit covariance, shrunk the more the fewer rows there are for d."""
-    covariance = steps.double().T @ steps.double() / len(steps)
-    covariance.diagonal().add_(covariance.diagonal().mean() * (0.01 + steps.shape[1] / len(steps) / 4) + 1e-12)
-    return torch.linalg.inv(torch.linalg.cholesky(covariance)).T.float()
+def _whitening(steps: Tensor) -> Callable[[Tensor], Tensor]:
+    """The map that gives ``steps`` (rows, d) a unit covariance, shrunk the more the fewer rows there are for d."""
+    count, width = steps.shape
+    _, values, axes = torch.linalg.svd(steps.double(), full_matrices=False)
+    variances = values.square() / count
+    floor = variances.sum() / width * (0.01 + width / count / 4) + 1e-12
+    rest, along = float(floor.rsqrt()), ((variances + floor).rsqrt() - floor.rsqrt()).float()
+    axes = axes.float()
+    return lambda rows: rows * rest + (rows @ axes.T * along) @ axes

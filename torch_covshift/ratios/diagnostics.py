@@ -5,30 +5,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..inputs import Data, as_ratios, require_same_length, require_same_order
 from ..runtime.precision import full_precision
 from ..state import saved_as
-from .overlap import Overlap, listed, measure_overlap
-from .reading import Ignore, read_samples
-from .samples import Samples, totals
+from .marginals import FALSE_ALARMS, FeatureShift, feature_shifts
+from .overlap import Overlap, listed
+from .reading import Ignore, Reading, read_samples
+from .samples import totals
 from .truncation import chosen_level
 
-_ROWS = 20_000  # of each sample, for the tests of features
-FALSE_ALARMS = 0.01  # the chance of naming any feature when none has shifted
 _SHORTEST_TAIL = 5
-
-
-@saved_as("FeatureShift")
-@dataclass(frozen=True)
-class FeatureShift:
-    name: str
-    distance: float  # Kolmogorov-Smirnov: the largest gap between the two distribution functions
-    p_value: float  # of that distance, times the number of features
-    mean_shift: float  # target mean less source mean, in deviations of both samples together
-    spread_ratio: float  # target deviation over source deviation
-    uncovered: float  # the share of target values that are far from every source value
+_MOST_BALANCES = 10  # lines of the text
 
 
 @saved_as("Diagnostics")
@@ -45,6 +33,7 @@ class Diagnostics:
     overlap: float  # the share of target rows that the source covers
     without_overlap: tuple[str, ...]  # the features that lack overlap on their own, worst first
     features: tuple[FeatureShift, ...]  # in the order of the columns
+    left_out: tuple[str, ...] = ()  # ids, free text and columns without a value in the source
 
     @property
     def shifted(self) -> tuple[str, ...]:
@@ -71,7 +60,24 @@ class Diagnostics:
             "shifted features": listed(self.shifted) or "none",
             "without overlap": listed(self.without_overlap) or "none",
         }
-        return "\n".join(f"{label:<23}{text}" for label, text in lines.items())
+        lines |= {"left out": listed(self.left_out)} if self.left_out else {}
+        return "\n".join([*(f"{label:<23}{text}" for label, text in lines.items()), *self._balance_lines()])
+
+    def _balance_lines(self) -> list[str]:
+        """A table of the columns that are least balanced, before or after weighting."""
+        features = [feature for feature in self.features if feature.balance_before is not None]
+        features.sort(key=lambda feature: -max(feature.balance_before or 0, feature.balance_after or 0))
+        shown, rest = features[:_MOST_BALANCES], len(features) - _MOST_BALANCES
+        if not shown:
+            return []
+        width = max(21, *(len(repr(feature.name)) for feature in shown))
+        rows = [
+            f"{each.name!r:<{width}}  {each.balance_before:>6.2f}  {each.balance_after:>6.2f}  {each.change}"
+            for each in shown
+        ]
+        head = ["", "balance: standardised mean differences, before and after weighting"]
+        more = [f"and {rest:,} more, which are better balanced"] if rest > 0 else []
+        return [*head, f"{'':<{width}}  before   after", *rows, *more]
 
 
 @torch.no_grad()
@@ -90,20 +96,28 @@ def diagnose(
     """Describe the shift between two samples, and the ratios that are to correct it.
 
     Args:
-        source: (n, d) rows.
+        source: (n, d) rows, which may be a raw table.
         target: (m, d) rows.
         weights: (n,) untruncated ratios at the source rows; ones by default.
         threshold: the truncation level to report on; sqrt(n) by default.
         source_weights: (n,) survey weights, which `Ratio.fit` takes as ``weights``; ones by default.
-        groups, target_groups, ignore: as for `Ratio.fit`.
+        groups: (n,) labels of units, as for `Ratio.fit`; by default they are looked for.
+        target_groups: (m,), the same for the target.
+        ignore: the names or positions of columns that take no part; none by default.
     """
     require_same_order(source, weights)
     reading = read_samples(source, target, source_weights, groups, target_groups, ignore, "source_weights")
+    return diagnose_reading(reading, weights, threshold)
+
+
+@torch.no_grad()
+@full_precision()
+def diagnose_reading(reading: Reading, weights: Data = None, threshold: float | None = None) -> Diagnostics:
+    """`diagnose`, for samples that are already read."""
     samples, count = reading.samples, len(reading.source)
     level = chosen_level(count, threshold, None)
     counted = reading.weights > 0
     ratios, mass = _checked_ratios(weights, reading.source)[counted], reading.weights[counted]
-    overlap, uncovered = measure_overlap(samples)
     # Copies of a row are one row, with their mean ratio. Infinite ratios share all the mass.
     relative = totals(mass * (ratios / ratios.max()).nan_to_num(1), reading.places, len(samples.source))
     relative /= totals(mass, reading.places, len(samples.source))
@@ -119,9 +133,12 @@ def diagnose(
         tail_index=tail_index(relative),
         threshold=level,
         share_truncated=float((ratios > level).double().mean()),
-        overlap=overlap.share,
-        without_overlap=overlap.features,
-        features=_feature_shifts(samples.at_most(_ROWS), uncovered),
+        overlap=reading.overlap.share,
+        without_overlap=reading.overlap.features,
+        features=feature_shifts(reading, products if size else samples.source.weights),
+        left_out=tuple(
+            column.name for column in reading.schema.columns if not column.used and column.kind != "ignored"
+        ),
     )
 
 
@@ -148,40 +165,3 @@ def _checked_ratios(weights: Data, source: Tensor) -> Tensor:
     ratios = as_ratios(weights, "weights").to(source.device, torch.float64).reshape(-1)
     require_same_length(source, ratios, "weights", "source")
     return ratios
-
-
-def _feature_shifts(samples: Samples, uncovered: Tensor) -> tuple[FeatureShift, ...]:
-    means, spreads = [], []
-    for sample in samples:
-        u = samples.units(sample.rows)
-        origin = u[0].clone()  # so that a constant column has a spread of exactly 0
-        means.append(origin + sample.mean(u.sub_(origin)))
-        spreads.append(sample.mean(u.sub_(means[-1] - origin).square_()).sqrt())
-    spread_ratio = (spreads[1] / spreads[0]).where(spreads[1] != spreads[0], 1)
-    table = torch.stack([*marginal_tests(samples), means[1] - means[0], spread_ratio, uncovered], 1)
-    return tuple(FeatureShift(name, *row) for name, row in zip(samples.names, table.tolist()))
-
-
-def marginal_tests(samples: Samples) -> tuple[Tensor, Tensor]:
-    """Each feature's Kolmogorov-Smirnov distance, and its asymptotic p-value times the number of features.
-
-    Each sample counts for its effective size, divided by the design effect of its groups on the feature's ranks.
-    """
-    values, functions, sizes = [], [], []
-    for sample in samples:
-        columns = sample.rows.T.contiguous()
-        ordered, order = columns.sort(1)
-        size = sample.weights.sum()
-        values.append(ordered)
-        functions.append(pad(sample.weights[order].cumsum(1) / size, (1, 0)))
-        if sample.groups is not None:
-            size = size / sample.design_effects(functions[-1].gather(1, torch.searchsorted(ordered, columns)).T)
-        sizes.append(size)
-
-    def heights(side: int, right: bool) -> Tensor:
-        return functions[side].gather(1, torch.searchsorted(values[side], values[0], right=right))
-
-    # The gap is largest just at, or just before, a source value.
-    distance = torch.cat([heights(0, right) - heights(1, right) for right in (False, True)], 1).abs().amax(1)
-    tail = 2 * torch.exp(-2 * distance**2 / (1 / sizes[0] + 1 / sizes[1]))
-    return distance, (len(distance) * tail).clamp_max(1)

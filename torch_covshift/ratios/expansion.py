@@ -16,7 +16,7 @@ from ..linalg.blas import gram
 from ..runtime.randomness import random_stream, shuffled
 from ..state import frozen_copy, saved_as
 from .base import Function, Ratio
-from .diagnostics import FALSE_ALARMS, marginal_tests
+from .marginals import FALSE_ALARMS, marginal_tests
 from .samples import FOLDS, Sample, Samples, blocks
 from .truncation import truncation_level
 
@@ -151,10 +151,11 @@ class KernelRatio(Ratio):
 
 def _candidate_lengthscales(samples: Samples) -> list[Tensor]:
     """A range over all features, and one over those that shifted, which many idle features would otherwise drown."""
-    live, shifted = samples.units.gain > 0, marginal_tests(samples)[1] < FALSE_ALARMS
+    live, shifted = samples.units.gain > 0, marginal_tests(samples)[1] * len(samples.roles) < FALSE_ALARMS
 
     def grid(subset: Tensor) -> list[Tensor]:
-        distance = (2 * subset.double().sum().clamp_min(1)).sqrt().where(subset, _IGNORED)
+        columns = max(1, len(samples.owners[subset].unique()))  # the indicators of a category count as one
+        distance = torch.full_like(samples.units.gain, math.sqrt(2 * columns)).where(subset, _IGNORED)
         return [distance * factor for factor in _LENGTHSCALES]
 
     return grid(live)[1::2] + grid(shifted) if 0 < 2 * int(shifted.sum()) <= int(live.sum()) else grid(live)

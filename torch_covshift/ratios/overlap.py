@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import OverlapWarning
+from .levels import Tally
 from .samples import Samples
+
+POOR = 0.75  # the share of covered target rows below which the overlap is poor
 
 _ROWS = 5_000  # of each sample, for the test of single features
 _QUERIES = 500  # for the test of whole rows
@@ -17,18 +20,18 @@ _WIDE_GAP = 1.0  # no tail of the source reaches this far, so a few such values 
 _NOTABLE = 0.05  # the share of uncovered target values from which a continuous feature is named
 _RAREST = 0.005  # the same for a discrete one, and beyond the wide gap
 _MOST_LEVELS = 12  # of a discrete feature
-_POOR = 0.75
 _MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
 class Overlap:
     share: float  # of the target rows that the source covers
-    features: tuple[str, ...]  # those that lack overlap on their own, worst first
+    features: tuple[str, ...]  # the columns that lack overlap on their own, worst first
+    uncovered: tuple[float, ...] = ()  # for each column, the share of target values that the source has nothing near
 
     @property
     def poor(self) -> bool:
-        return self.share < _POOR
+        return self.share < POOR
 
     def warn(self) -> None:
         if self.poor:
@@ -46,8 +49,35 @@ def listed(names: tuple[str, ...]) -> str:
     return ", ".join(map(repr, names[:_MOST_NAMED])) + rest
 
 
-def measure_overlap(samples: Samples) -> tuple[Overlap, Tensor]:
-    """The overlap, and each feature's (d,) share of target values that are far from every source value."""
+def measure_overlap(samples: Samples, tallies: dict[int, Tally], names: tuple[str, ...]) -> Overlap:
+    """From the features of both samples, and the tallies of some of the columns, which have these ``names``."""
+    samples = samples.only("number", "gap", "level")  # a date that is covered has its season covered too
+    few, numbers = samples.at_most(_ROWS), samples.only("number").at_most(_ROWS)
+    covered = torch.ones_like(few.target.weights)  # the chance of it, for each row
+    shares, lacking = [0.0] * len(names), set()
+    if numbers.roles:
+        outside, is_lacking = far_values(numbers)
+        covered *= ~(outside & is_lacking[:, None]).any(0)
+        lacking = set(numbers.owners[is_lacking].tolist())
+        for column, share in zip(numbers.owners.tolist(), few.target.mean(outside.T.double()).tolist()):
+            shares[column] = share
+    kept = samples.random_rows(_ROWS)[1].cpu().numpy()
+    for column, tally in tallies.items():
+        shares[column] += tally.unseen
+        if tally.novel > _RAREST:
+            covered *= torch.from_numpy(1 - tally.is_unseen[kept] * (tally.novel / tally.unseen)).to(covered.device)
+        if tally.novel > _RAREST or tally.all_new:
+            lacking.add(column)
+    step = -(-len(few.target) // _QUERIES)
+    mass = few.target.weights[::step] * covered[::step]
+    far = _far_rows(few.units(few.source.rows), few.units(few.target.rows[::step]), few.source.codes)
+    close = (mass @ (~far).double() / mass.sum()).nan_to_num(1)
+    named = tuple(names[column] for column in sorted(lacking, key=lambda column: (-shares[column], column)))
+    return Overlap(float(few.target.mean(covered) * close), named, tuple(shares))
+
+
+def far_values(samples: Samples) -> tuple[Tensor, Tensor]:
+    """Which target values (d, m) are far from every source value, and which features (d,) have too many of them."""
     few = samples.at_most(_ROWS)
     source, target = (samples.units(sample.rows) for sample in few)
     distances, own_distances, levels = _gaps(source.T.contiguous(), target.T.contiguous(), few.source.codes)
@@ -63,15 +93,7 @@ def measure_overlap(samples: Samples) -> tuple[Overlap, Tensor]:
 
     near, far = excess(_GAP), excess(_WIDE_GAP)
     lacking = (near > _NOTABLE) | (far > _RAREST) | ((near > _RAREST) & (levels <= _MOST_LEVELS))
-    outside = distances > _GAP
-    shares = few.target.mean(outside.T.double())
-    covered = ~(outside & lacking[:, None]).any(0)
-    step = -(-len(target) // _QUERIES)
-    mass = few.target.weights[::step] * covered[::step]
-    close = (mass @ (~_far_rows(source, target[::step], few.source.codes)).double() / mass.sum()).nan_to_num(1)
-    order = shares.argsort(descending=True, stable=True)
-    named = tuple(samples.names[index] for index in order[lacking[order]].tolist())
-    return Overlap(float(few.target.mean(covered.double()) * close), named), shares
+    return distances > _GAP, lacking
 
 
 def _gaps(source: Tensor, target: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,75 +1,128 @@
 """From the user's two tables to `Samples`."""
 
+import math
 import numbers
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..inputs import Columns, Data, as_features, as_groups, as_weights, column_names, require_same_order
-from ..preprocessing.scaling import pooled_scaling
+from ..inputs import Columns, Data, as_groups, as_weights, column_names, require_same_order
+from ..preprocessing.scaling import Scaling, keep_units, pooled_scaling
+from ..preprocessing.schema import UNSEEN, Column, Schema, column_count
+from ..runtime.precision import full_precision
 from ..runtime.randomness import random_stream
 from .clusters import by_constant_features, by_distance, with_groups
+from .features import Features
+from .levels import Tally
+from .overlap import Overlap, measure_overlap
 from .samples import Sample, Samples
 from .ties import without_copies, without_fine_differences
 
 Ignore = str | int | Iterable[str | int]
 
 _SUMMARY_ROWS = 10_000  # of each sample: enough for its quantiles and spread
+_INDICATOR_GAIN = math.sqrt(2)  # two levels are then as far apart as the values of an even 0/1 column are
 
 
 @dataclass(frozen=True)
 class Reading:
-    samples: Samples
-    columns: Columns  # all those of the source
-    used: tuple[bool, ...]  # for each of them, whether it takes part
-    source: Tensor  # (n, used columns), as given
+    """Both samples, as a ratio and the diagnostics need them. Columns are numbered among those that take part."""
+
+    schema: Schema
+    used: tuple[bool, ...]  # for each of the schema's columns, whether it takes part
+    features: Features | None  # None for numbers without gaps
+    samples: Samples  # of features
+    cells: tuple[Tensor, Tensor]  # of the rows of the samples
+    tallies: dict[int, Tally]  # by column: those with levels, and those with gaps in the target alone
+    source: Tensor  # (n, used columns): the cells as given
     weights: Tensor  # (n,), as given
     places: Tensor  # for each source row of positive weight, its row in the samples, where copies are merged
     target_rows: int
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return _only(self.schema.columns, self.used)
+
+    @cached_property
+    @torch.no_grad()
+    @full_precision()
+    def overlap(self) -> Overlap:
+        return measure_overlap(self.samples, self.tallies, tuple(column.name for column in self.columns))
 
 
 def read_samples(
     source: Data, target: Data, weights: Data, groups: Data, target_groups: Data, ignore: Ignore, name: str = "weights"
 ) -> Reading:
-    """Check the arguments of `Ratio.fit`, merge copies and find clusters. ``name`` is that of ``weights``."""
+    """Check the arguments of `Ratio.fit`, and read the tables. ``name`` is that of ``weights``."""
     require_same_order(source, weights, groups)
     require_same_order(target, target_groups)
-    columns = column_names(source)
-    used = used_columns(ignore, columns, len(columns) if columns else as_features(source, "source").shape[1])
-    x, z = read_rows(source, "source", columns, used), read_rows(target, "target", columns, used)
-    for side, rows in (("source", x), ("target", z)):
-        if len(rows) == 0:
-            raise ValueError(f"{side} has no rows")
+    used = used_columns(ignore, column_names(source), column_count(source, "source"))
+    schema = Schema.of(source, target, used=used, name="source")
+    x = schema(source, "source")
+    if len(x) == 0:
+        raise ValueError("source has no rows")
     mass = as_weights(weights, x, name).detach()
     if not mass.any():
         raise ValueError(f"{name} are all zero")
-    dtype = x.dtype if x.dtype == z.dtype else torch.float32  # the coarser, or rounding alone would tell them apart
-    z = z.to(x.device, dtype)
-    first = Sample.of(x.to(dtype), mass, None if groups is None else as_groups(groups, x))
-    first = first if mass.all() else first.take(mass > 0)
-    codes = None if target_groups is None else as_groups(target_groups, z, "target_groups")
-    first, second, places = without_copies(first, Sample.of(z, as_weights(None, z), codes))
-    random = random_stream(0, "subsample")
-    units = pooled_scaling(*(sample.at_most(_SUMMARY_ROWS, random).rows for sample in (first, second)))
-    names = columns or tuple(f"column {index}" for index in range(len(used)))
-    samples = Samples(first, second, units, _only(names, used))
-    samples = with_groups(samples, by_constant_features)
-    samples = with_groups(without_fine_differences(samples), by_distance)
-    return Reading(samples, columns, used, x, mass, places, len(z))
+    if not mass.all():
+        schema = Schema.of(source, target, mass > 0, used=used, name="source")
+        x = schema(source, "source")
+    z = schema(target, "target").to(x.device)
+    if len(z) == 0:
+        raise ValueError("target has no rows")
+    codes = None if groups is None else as_groups(groups, x)
+    target_codes = None if target_groups is None else as_groups(target_groups, z, "target_groups")
+    return read_cells(schema, x, z, mass, codes, target_groups=target_codes)
 
 
-def read_rows(data: Data, name: str, columns: Columns, used: tuple[bool, ...]) -> Tensor:
-    """The columns that take part. Of a DataFrame no others are read, so they may hold text or be absent."""
-    if columns and column_names(data):
-        return as_features(data, name, columns=_only(columns, used)).detach()
-    rows = as_features(data, name, width=len(used)).detach()
-    return rows if all(used) else rows[:, [index for index, kept in enumerate(used) if kept]]
+@torch.no_grad()
+@full_precision()
+def read_cells(
+    schema: Schema,
+    source: Tensor,
+    target: Tensor,
+    weights: Tensor | None = None,
+    groups: Tensor | None = None,
+    ignored: Tensor | Sequence[bool] | None = None,
+    target_groups: Tensor | None = None,
+) -> Reading:
+    """Merge copies, find clusters and make features, for tables that are already read and checked.
+
+    Args:
+        schema: the one that gave the cells.
+        source: (n, d) cells.
+        target: (m, d) cells.
+        weights: (n,) in float64; ones by default.
+        groups: (n,) codes; by default they are looked for.
+        ignored: (d,) bool, the columns that take no part besides those that the schema leaves out; by default none.
+        target_groups: (m,) codes, likewise.
+    """
+    skipped = [False] * len(schema.columns) if ignored is None else map(bool, ignored)
+    used = tuple(column.used and not skip for column, skip in zip(schema.columns, skipped))
+    if not any(used):
+        raise ValueError("ignore leaves no column")
+    columns = _only(schema.columns, used)
+    given, weights = used_cells(source, used), as_weights(weights, source)
+    x, z = _in_one_precision(given, used_cells(target, used).to(given.device), columns)
+    first = Sample.of(x, weights, groups)
+    first = first if weights.all() else first.take(weights > 0)
+    blurred = [j for j, column in enumerate(columns) if column.has_levels and (z[:, j] == UNSEEN).any()]
+    first, second, places = without_copies(first, Sample.of(z, as_weights(None, z), target_groups), blurred)
+    cells = first.rows, second.rows
+    features = None
+    tallies: dict[int, Tally] = {}
+    if all(column.kind == "number" for column in columns) and not any(part.sum().isnan() for part in cells):
+        samples = _with_dependence(first, second)
+    else:
+        features, samples, tallies = _encoded(first, second, columns)
+    return Reading(schema, used, features, samples, cells, tallies, given, weights, places, len(z))
 
 
-def _only(names: tuple[str, ...], used: tuple[bool, ...]) -> tuple[str, ...]:
-    return tuple(name for name, kept in zip(names, used) if kept)
+def used_cells(cells: Tensor, used: tuple[bool, ...]) -> Tensor:
+    return cells.detach() if all(used) else cells.detach()[:, [index for index, kept in enumerate(used) if kept]]
 
 
 def used_columns(ignore: Ignore, columns: Columns, width: int) -> tuple[bool, ...]:
@@ -85,3 +138,61 @@ def used_columns(ignore: Ignore, columns: Columns, width: int) -> tuple[bool, ..
     if not any(used):
         raise ValueError("ignore leaves no column")
     return tuple(used)
+
+
+def _only(columns: tuple[Column, ...], used: tuple[bool, ...]) -> tuple[Column, ...]:
+    return tuple(column for column, kept in zip(columns, used) if kept)
+
+
+def _in_one_precision(x: Tensor, z: Tensor, columns: tuple[Column, ...]) -> tuple[Tensor, Tensor]:
+    """Both in the coarser, or rounding alone would tell them apart. Beside levels or dates, that goes by column."""
+    is_number = torch.tensor([column.kind == "number" for column in columns], device=x.device)
+    if is_number.all():
+        return (x, z) if x.dtype == z.dtype else (x.float(), z.float())
+
+    def was_single(cells: Tensor) -> Tensor:
+        cells = cells.nan_to_num(0)
+        return (cells.float() == cells).all(0) & (cells.frac() != 0).any(0)
+
+    rounded = is_number & (was_single(x) != was_single(z))
+    return x.float().double().where(rounded, x), z.float().double().where(rounded, z)
+
+
+def _with_dependence(source: Sample, target: Sample) -> Samples:
+    """Samples of plain numbers, with their units and the groups that they show."""
+    if source.rows.shape[1] == 0:
+        return Samples.of_numbers(source, target, keep_units(source.rows))
+    random = random_stream(0, "subsample")
+    units = pooled_scaling(*(sample.at_most(_SUMMARY_ROWS, random).rows for sample in (source, target)))
+    samples = with_groups(Samples.of_numbers(source, target, units), by_constant_features)
+    return with_groups(without_fine_differences(samples), by_distance)
+
+
+def _encoded(source: Sample, target: Sample, columns: tuple[Column, ...]) -> tuple[Features, Samples, dict[int, Tally]]:
+    """From samples of cells. Only the numbers are searched for groups: the rows of a level are no unit."""
+    features = Features.of(columns, source)
+    count = features.roles.count("number")
+    encoded = [features.encoded(sample.rows) for sample in (source, target)]
+    plain = _with_dependence(replace(source, rows=encoded[0][:, :count]), replace(target, rows=encoded[1][:, :count]))
+    source, target = replace(plain.source, rows=source.rows), replace(plain.target, rows=target.rows)
+    new_gaps = (target.rows.isnan().any(0) & ~features.encoding.has_gaps).tolist()
+    tallies = {
+        j: Tally.of(source, target, j, len(column.levels))
+        for j, column in enumerate(columns)
+        if column.has_levels or new_gaps[j]
+    }
+    features = features.with_levels({j: tally for j, tally in tallies.items() if columns[j].kind == "category"})
+    first, second = (
+        replace(sample, rows=torch.cat([scaled.rows, rest[:, count:], features.indicators(sample.rows)], 1))
+        for sample, scaled, rest in zip((source, target), plain, encoded)
+    )
+    units = _with_fixed_units(plain.units, first.rows[:, count:])
+    return features, Samples(first, second, units, features.owners, features.roles), tallies
+
+
+def _with_fixed_units(units: Scaling, others: Tensor) -> Scaling:
+    """Indicators and waves are not standardised, which would put the rows of a rare level far from all others."""
+    plain = keep_units(others)
+    own = plain.centre, plain.gain * _INDICATOR_GAIN, plain.low, plain.high
+    centre, gain, low, high = map(torch.cat, zip((units.centre, units.gain, units.low, units.high), own))
+    return Scaling(centre, gain, low, high, None)

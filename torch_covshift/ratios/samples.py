@@ -84,8 +84,24 @@ class Samples:
 
     source: Sample
     target: Sample
-    units: Scaling  # to median 0 and variance 1 over both
-    names: tuple[str, ...]  # of the columns
+    units: Scaling  # which bring the numbers to median 0 and variance 1 over both
+    owners: Tensor  # (p,): the column that each feature comes from
+    roles: tuple[str, ...]  # (p,), as in `Encoding`, with the numbers first
+
+    @classmethod
+    def of_numbers(cls, source: Sample, target: Sample, units: Scaling) -> Self:
+        width = source.rows.shape[1]
+        return cls(source, target, units, torch.arange(width, device=source.rows.device), ("number",) * width)
+
+    def only(self, *roles: str) -> Self:
+        """With just the features that have these roles."""
+        kept = [index for index, role in enumerate(self.roles) if role in roles]
+        if len(kept) == len(self.roles):
+            return self
+        source, target = (replace(sample, rows=sample.rows[:, kept]) for sample in self)
+        units = self.units
+        units = Scaling(units.centre[kept], units.gain[kept], units.low[kept], units.high[kept], None)
+        return type(self)(source, target, units, self.owners[kept], tuple(self.roles[index] for index in kept))
 
     def __iter__(self) -> Iterator[Sample]:
         return iter((self.source, self.target))
@@ -118,8 +134,15 @@ class Samples:
 
     def at_most(self, size: int, seed: int = 0) -> Self:
         """Up to ``size`` random rows of each."""
+        source, target = (
+            each if len(each) <= size else each.take(rows) for each, rows in zip(self, self.random_rows(size, seed))
+        )
+        return replace(self, source=source, target=target)
+
+    def random_rows(self, size: int, seed: int = 0) -> list[Tensor]:
+        """The numbers of the rows that `at_most` takes from each."""
         random = random_stream(seed, "subsample")
-        return replace(self, source=self.source.at_most(size, random), target=self.target.at_most(size, random))
+        return [subsample(torch.arange(len(each), device=each.rows.device), size, random) for each in self]
 
 
 def totals(values: Tensor, codes: Tensor, count: int) -> Tensor:

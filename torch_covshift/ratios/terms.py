@@ -1,6 +1,8 @@
 """The terms of the default classifier: curves of single features, products, and a Gaussian kernel's features."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +18,7 @@ from .samples import subsample
 _CELLS = 512
 _STRETCH = 300.0  # cells are even in log(1 + 300 |u|), which resolves the bulk of a feature with a very long tail
 _MOST_CURVES = 9  # of one feature
-_CURVE_COLUMNS = 384  # of all features together, though each always has its value and its square
+_CURVE_COLUMNS = 384  # of all features together; a number has at least its value and its square
 _PRODUCT_AXES = 10
 _CENTERS = 96
 
@@ -38,53 +40,86 @@ class Ranks:
 @saved_as("ClassifierTerms")
 @dataclass(frozen=True)
 class Terms:
-    """Rows in common units (n, d) to (n, columns): 1, then each curve for every feature, products, kernel features."""
+    """Rows in common units (n, p) to (n, columns).
+
+    Those are 1, each curve for every number, products, kernel features, and the indicators and waves as they are.
+    """
 
     curves: int
-    ranks: Ranks
-    axes: Tensor  # (d, k): the leading principal axes, whose products show changes of correlation
+    ranks: Ranks  # of the numbers, which come first among the features
+    axes: Tensor  # (p, k): the leading principal axes, whose products show changes of correlation
     basis: Basis
 
-    def __call__(self, u: Tensor) -> Tensor:
-        along = u @ self.axes
-        first, second = torch.triu_indices(along.shape[1], along.shape[1], device=u.device)
-        products = along[:, first] * along[:, second]
-        return torch.cat([torch.ones_like(u[:, :1]), *self._curves(u), products, self.basis(u)], 1)
+    def __call__(self, u: Tensor, kept: Tensor | None = None) -> Tensor:
+        """All the columns, or those whose rising numbers are ``kept``. No others are computed."""
+        numbers = len(self.ranks.start)
+        rank = functools.cache(lambda: self.ranks(u[:, :numbers]))
 
-    def _curves(self, u: Tensor) -> list[Tensor]:
-        curves = [u, (u * u - 1) / 2]
-        if self.curves > 2:
-            rank = self.ranks(u)
-            curves.append(torch.special.ndtri(rank))
+        def curve(k: int, index: Tensor | slice) -> Tensor:
+            if k < 2:
+                values = u[:, :numbers][:, index]
+                return values if k == 0 else (values * values - 1) / 2
             # Cosines that fall as 1 / k make a Brownian motion in the rank.
-            curves += [torch.cos(rank * (math.pi * k)) / k for k in range(1, self.curves - 2)]
-        return curves
+            values = rank()[:, index]
+            return torch.special.ndtri(values) if k == 2 else torch.cos(values * (math.pi * (k - 2))) / (k - 2)
 
-    def families(self) -> Tensor:
+        def products(index: Tensor | slice) -> Tensor:
+            along = u @ self.axes
+            first, second = torch.triu_indices(along.shape[1], along.shape[1], device=u.device)[:, index]
+            return along[:, first] * along[:, second]
+
+        runs: list[tuple[int, Callable[[Tensor | slice], Tensor]]] = [
+            (1, lambda _: torch.ones_like(u[:, :1])),
+            *((numbers, functools.partial(curve, k)) for k in range(self.curves)),
+            (self._product_count, products),
+            (len(self.basis), lambda index: self.basis(u)[:, index]),
+            (u.shape[1] - numbers, lambda index: u[:, numbers:][:, index]),
+        ]
+        parts, start = [], 0
+        for size, compute in runs:
+            index = slice(None) if kept is None else kept[(kept >= start) & (kept < start + size)] - start
+            if isinstance(index, slice) or len(index):
+                parts.append(compute(index))
+            start += size
+        return torch.cat(parts, 1)
+
+    @property
+    def _product_count(self) -> int:
+        return self.axes.shape[1] * (self.axes.shape[1] + 1) // 2
+
+    def families(self, owners: Tensor) -> Tensor:
         """(families, columns - 1), 1 where a column after the first takes a share of a family's prior variance.
 
-        Each kind of term is a family, for shifts spread thinly over many features, and each feature has its own.
+        Each kind of term is a family, for shifts spread thinly over many features. Within a kind, so are the terms
+        of each of the user's columns, which ``owners`` (p,) gives for each feature.
         """
-        (width, axes), device = self.axes.shape, self.axes.device
-        sizes = [width, width, width * (self.curves > 2), width * max(0, self.curves - 3)]
-        sizes += [axes * (axes + 1) // 2, len(self.basis)]
+        numbers, device = len(self.ranks.start), self.axes.device
+        sizes = [numbers, numbers, numbers * (self.curves > 2), numbers * max(0, self.curves - 3)]
+        sizes += [self._product_count, len(self.basis), len(owners) - numbers]
         kind = torch.repeat_interleave(torch.tensor(sizes, device=device))
-        feature = torch.arange(len(kind), device=device) % width
-        own = torch.where(kind < 4, len(sizes) + kind * width + feature, -1)
-        labels = torch.cat([kind, own[own >= 0] if width > 1 else own[:0]]).unique()[:, None]
+        shared = owners.new_full((sizes[4] + sizes[5],), -1)
+        owner = torch.cat([owners[:numbers].repeat(self.curves), shared, owners[numbers:]])
+        own = torch.where(owner >= 0, len(sizes) + kind * (1 + owners.max()) + owner, -1)
+        labels = torch.cat([kind, own[own >= 0] if len(owners) > 1 else own[:0]]).unique()[:, None]
         return ((labels == kind) | (labels == own)).double()
 
 
-def build_terms(u: Tensor, seed: int) -> Terms:
-    """The terms for the rows of both samples, in common units."""
-    width = u.shape[1]
-    variances, axes = torch.linalg.eigh(torch.atleast_2d(u.T.cov()))
+def is_wide(roles: tuple[str, ...]) -> bool:
+    """Whether features with these roles would have too many terms, whose cost is cubic in their number."""
+    return len(roles) + roles.count("number") > _CURVE_COLUMNS
+
+
+def build_terms(u: Tensor, numbers: int, seed: int) -> Terms:
+    """The terms for the rows of both samples, in common units, whose first features are so many ``numbers``."""
+    covariance = torch.atleast_2d(u.T.cov())
+    variances, axes = torch.linalg.eigh(covariance)
     variances, axes = variances[-_PRODUCT_AXES:], axes[:, -_PRODUCT_AXES:]
     axes = axes / variances.sum().clamp_min(1).sqrt()
-    curves = max(2, min(_MOST_CURVES, _CURVE_COLUMNS // width))
+    curves = max(2, min(_MOST_CURVES, (_CURVE_COLUMNS - (u.shape[1] - numbers)) // max(1, numbers)))
+    width = max(1, numbers + float(covariance.diagonal()[numbers:].sum()))
     kernel, centers = RBF(0.6 * math.sqrt(width)), subsample(u, _CENTERS, random_stream(seed, "centers"))
     basis = Nystrom(kernel, centers=centers).fit(centers).state.basis
-    return Terms(curves, _fit_ranks(u), axes, basis)
+    return Terms(curves, _fit_ranks(u[:, :numbers]), axes, basis)
 
 
 def _fit_ranks(u: Tensor) -> Ranks:

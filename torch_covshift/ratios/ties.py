@@ -60,17 +60,27 @@ class Ties:
         return runs >= max(3, 2 * targets * (1 - targets / len(in_target)) / 3)
 
 
-def without_copies(source: Sample, target: Sample) -> tuple[Sample, Sample, Tensor]:
-    """Both samples with each set of copies as one row of their total weight, and the new place of each source row."""
+def without_copies(source: Sample, target: Sample, blurred: list[int]) -> tuple[Sample, Sample, Tensor]:
+    """Both samples with each set of copies as one row of their total weight, and the new place of each source row.
+
+    In the ``blurred`` columns the target's new levels all look alike, so its copies must show without those too.
+    """
     keys = fingerprints(source.rows), fingerprints(target.rows)
-    ties = Ties.of(*keys)
-    in_source, in_target = ties.made() if len(ties.values) >= _FEWEST_DISTINCT else (False, False)
+    in_source, in_target = _have_copies(*keys)
+    if in_target and blurred:
+        index = torch.tensor(blurred, device=source.rows.device)
+        in_target = _have_copies(*(fingerprints(each.rows.index_fill(1, index, 0)) for each in (source, target)))[1]
     places = numbered(keys[0]) if in_source else torch.arange(len(source), device=source.rows.device)
     return (
         _merged(source, places) if in_source else source,
         _merged(target, numbered(keys[1])) if in_target else target,
         places,
     )
+
+
+def _have_copies(source_keys: Tensor, target_keys: Tensor) -> list[bool]:
+    ties = Ties.of(source_keys, target_keys)
+    return ties.made() if len(ties.values) >= _FEWEST_DISTINCT else [False, False]
 
 
 def _merged(sample: Sample, copies: Tensor) -> Sample:
