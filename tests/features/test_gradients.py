@@ -7,7 +7,7 @@ from tests import reference
 
 def test_random_features_pass_gradients_to_the_shape_of_a_rational_quadratic(device):
     x, y, weights, query = reference.problem(20, queries=3, device=device)
-    head = cs.RidgeHead(cs.kernels.RationalQuadratic(2, 0.7), 1e-2, cs.solvers.RandomFeatures(41)).to(device)
+    head = cs.RidgeHead(cs.kernels.RationalQuadratic(2, 0.7), 1e-2, cs.solvers.RandomFeatures(41)).to(x)
 
     def predictions(log_alpha):
         return functional_call(head, {"kernel.log_alpha": log_alpha}, (x, y, query, weights))

@@ -118,7 +118,7 @@ def test_radial_blocks_have_first_and_second_derivatives(kernel):
     def predict(x, query, logarithm):
         return func.functional_call(cs.RidgeHead(kernel), {"kernel.log_lengthscale": logarithm}, (x, y, query))
 
-    inputs = [part.detach().requires_grad_() for part in (x, query, kernel.log_lengthscale)]
+    inputs = [part.detach().requires_grad_() for part in (x, query, kernel.log_lengthscale.double())]
     assert torch.autograd.gradcheck(predict, inputs, eps=1e-8, atol=1e-4, fast_mode=True)
     x = (x + torch.arange(5)[:, None] / 100).detach().requires_grad_()  # a Matern's root has no second derivative at 0
     assert torch.autograd.gradgradcheck(predict, [x, *inputs[1:]], fast_mode=True)

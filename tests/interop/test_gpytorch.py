@@ -29,7 +29,10 @@ KERNELS = {  # with the backend that each must reach
     "sum": (lambda: gk.ScaleKernel(gk.RBFKernel() + gk.LinearKernel(active_dims=(1,))), "fused+linear"),
     "linear": (lambda: gk.LinearKernel(ard_num_dims=3), "linear"),
     "product": (lambda: gk.RQKernel() * gk.PolynomialKernel(2), "tiled"),
-    "periodic": (lambda: gk.ScaleKernel(gk.PeriodicKernel(active_dims=(1,))) + gk.RBFKernel(), "tiled+fused"),
+    "periodic": (lambda: gk.ScaleKernel(gk.PeriodicKernel(active_dims=(1,))) + gk.RBFKernel(), "fused"),
+    "periodic ard": (lambda: gk.PeriodicKernel(ard_num_dims=3) * gk.RBFKernel(), "fused"),
+    "keops periodic": (gk.keops.PeriodicKernel, "fused"),
+    "waves": (lambda: gk.ScaleKernel(gk.SpectralMixtureKernel(2, active_dims=(2,))), "fused"),
     "mixture": (lambda: gk.SpectralMixtureKernel(2, ard_num_dims=3), "tiled"),
     "subclass": (Doubled, "tiled"),
 }

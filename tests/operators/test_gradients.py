@@ -28,7 +28,7 @@ class Product(nn.Module):
 
 def function_of_everything(kernel, operator, *inputs):
     """The product as a function of the kernel's parameters and the inputs, and a point at which to check it."""
-    module = Product(kernel, operator)
+    module = Product(kernel, operator).double()
     names, values = zip(*module.named_parameters())
 
     def product(*arguments):

@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import torch_covshift as cs
@@ -52,6 +53,17 @@ def test_state_dicts_load_nested_and_over_other_shapes(name, device):
             tensor.zero_()
         assert_same(other, model, query)
         torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_restores_the_fit_as_the_manual_says(name, tmp_path):
+    model, loaded = fitted(name), MODELS[name][0]()
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    entries = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
+    dcp.load(state, checkpoint_id=tmp_path)
+    loaded.load_state_dict(state)
+    assert_same(loaded, model, data(7)[0])
 
 
 def test_copies_after_use(name, device):

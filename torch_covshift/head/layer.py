@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..inputs import Data
 from ..kernels.base import as_kernel, check_kernel
-from ..kernels.positive import learnable_tensors, log_parameter
+from ..kernels.positive import checked_logarithm, learnable_tensors
 from ..runtime.memory import require_memory
 from ..runtime.precision import full_precision
 from ..runtime.process import break_graph, is_traced, run_with
@@ -17,6 +17,7 @@ from ..solvers import Cholesky, Exact, Job, Solver, choose, costs
 from ..solvers.base import check_solver
 from ..solvers.precision import label_dtype
 from ..state import saved_as
+from ..state.logarithms import Logarithms
 from .dense import predict_densely, variances_densely
 from .features import predict_by_features
 from .rows import predict_by_rows
@@ -31,7 +32,7 @@ _NEEDS_CHOLESKY = (
 
 
 @saved_as("RidgeHead")
-class RidgeHead(nn.Module):
+class RidgeHead(Logarithms):
     """The predictions at ``x_query`` of `KernelRidge` fitted to (x, y, weights), as one differentiable step.
 
     Gradients reach x, y, the queries, the weights, the penalty and the kernel's parameters.
@@ -54,12 +55,15 @@ class RidgeHead(nn.Module):
         self.kernel = as_kernel(kernel)
         self.solver = check_solver(solver)
         self.intercept = bool(intercept)
-        self.log_penalty = log_parameter(penalty, "penalty") if learn_penalty else None
+        if learn_penalty:
+            self.add_logarithm("penalty", *checked_logarithm(penalty, "penalty"))
+        else:
+            self.log_penalty = None
         self.given_penalty = None if learn_penalty else penalty
 
     @property
     def penalty(self) -> float | Tensor:
-        return self.log_penalty.exp() if self.given_penalty is None else self.given_penalty  # type: ignore[union-attr]
+        return self.logarithm("penalty").exp() if self.given_penalty is None else self.given_penalty
 
     def forward(
         self,
@@ -225,7 +229,8 @@ def _per_task(
         if name not in own:
             raise ValueError(f"kernel_parameters names {name!r}, but the kernel's parameters are {list(own)}")
         shape = (*batch, *own[name].shape)
-        if not isinstance(value, Tensor) or value.shape != shape:
+        shapes = [shape, batch] if own[name].numel() == 1 else [shape]
+        if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:
             raise ValueError(f"kernel_parameters[{name!r}] must be a tensor of shape {shape}: a value for each task")
         found[name] = value.to(device).reshape(-1, *own[name].shape)
     return found

@@ -87,7 +87,7 @@ class Scaled(Kernel):
 
     @property
     def scale(self) -> Tensor:
-        return self.log_scale.exp()
+        return self.logarithm("scale").exp()
 
     def formula(self, pairs: Pairs) -> Block:
         return pairs.evaluate(self.kernel) * pairs.constant(self.scale)
@@ -175,7 +175,7 @@ def as_kernel(kernel: Any) -> nn.Module:
 
 
 def own_copy(kernel: nn.Module) -> nn.Module:
-    """A copy to learn, which keeps as logarithms what the original reads from the caller's tensors or GPyTorch's."""
+    """A copy to learn, whose positive arguments are float64 logarithms of its own, wherever the original has them."""
     kernel = copy.deepcopy(kernel)
     for part in list(kernel.modules()):
         if isinstance(part, PositiveArguments):

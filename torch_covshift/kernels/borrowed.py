@@ -3,6 +3,8 @@
 A kernel that we recognise becomes our own class of the same formula, reading GPyTorch's parameters in place.
 """
 
+from typing import Any, ClassVar
+
 import gpytorch
 import torch
 from gpytorch import kernels as theirs
@@ -15,6 +17,8 @@ from ..state import saved_as
 from .base import Kernel, Product, Scaled, Sum, Warped, as_kernel
 from .dot_product import Linear, Polynomial
 from .pairs import call_like_input
+from .periodic import Circle, SpectralMixture, UnitRBF
+from .positive import PositiveArguments
 from .stationary import RBF, Matern, RationalQuadratic
 
 
@@ -39,6 +43,9 @@ class Borrowed(Kernel):
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         return self.borrowed[name[4:]]().log() if name.startswith("log_") else super().__getattr__(name)
+
+    def logarithm(self, name: str) -> Tensor:
+        return self.borrowed[name]().log()
 
     def take_over(self) -> None:
         """Become the plain class, with parameters of its own, unless a constraint other than positivity binds them."""
@@ -140,14 +147,85 @@ class Unrecognised(Kernel):
         return block.to(torch.promote_types(x.dtype, torch.float32))
 
 
+class _Reader(PositiveArguments):
+    """Stands in front of one of our classes, and reads its positive arguments from a GPyTorch kernel at each use."""
+
+    their_names: ClassVar[dict[str, str]]
+
+    def __init__(self, source: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.source = source
+
+    def logarithm(self, name: str) -> Tensor:
+        # Only a frequency or a scale of a mixture can be negative, and the kernel is even in both.
+        return getattr(self.source, self.their_names[name]).double().squeeze().abs().log()
+
+
+class _ReadScale(_Reader, Scaled):
+    their_names: ClassVar = {"scale": "outputscale"}
+
+    def __init__(self, source: nn.Module, kernel: nn.Module) -> None:
+        super().__init__(source)
+        self.kernel = kernel
+
+
+class _ReadCircle(_Reader, Circle):
+    their_names: ClassVar = {"period": "period_length", "lengthscale": "lengthscale"}
+
+    def logarithm(self, name: str) -> Tensor:
+        """GPyTorch's lengthscale is the square of ours."""
+        return super().logarithm(name) / (2 if name == "lengthscale" else 1)
+
+
+class _ReadMixture(_Reader, SpectralMixture):
+    their_names: ClassVar = {"weights": "mixture_weights", "means": "mixture_means", "scales": "mixture_scales"}
+
+
+@saved_as("Translated")
+class Translated(Sum):
+    """A periodic or spectral mixture kernel of GPyTorch's, as a sum whose one term is our kernel of that formula.
+
+    That term is no registered child, so the saved entries are those of `Unrecognised`, and files of either load.
+    """
+
+    _derived: nn.Module | None = None  # the term, which is never saved
+
+    def __init__(self, source: theirs.Kernel) -> None:
+        Kernel.__init__(self)
+        self.dense = Dense(source)
+        self.parts()  # now, as a module cannot be made while torch.compile traces
+
+    @property
+    def kernels(self) -> list[nn.Module]:  # type: ignore[override]
+        if self._derived is None:
+            vars(self)["_derived"] = _on_active_dims(_translate(self.dense.source), self.dense.source)
+        return [vars(self)["_derived"]]
+
+
 def borrow(kernel: theirs.Kernel) -> nn.Module:
     """A kernel with the same values as GPyTorch's, whose gradients reach the same parameters."""
     if kernel.batch_shape:
         raise ValueError(f"kernel has batch_shape {tuple(kernel.batch_shape)}: pass one kernel, such as kernel[0]")
     ours = _recognise(kernel)
-    if ours is None:
-        return Unrecognised(kernel)
+    if ours is not None:
+        return _on_active_dims(ours, kernel)
+    return Unrecognised(kernel) if _translate(kernel) is None else Translated(kernel)
+
+
+def _on_active_dims(ours: Any, kernel: theirs.Kernel) -> nn.Module:
     return ours if kernel.active_dims is None else Warped(ours, ActiveDims(kernel.active_dims))
+
+
+def _translate(kernel: theirs.Kernel) -> nn.Module | None:
+    """`_recognise` for the kernels of `Translated`."""
+    kind = type(kernel)
+    if kind in (theirs.PeriodicKernel, keops.PeriodicKernel):
+        return Warped(UnitRBF(), _ReadCircle(kernel))
+    if kind is theirs.SpectralMixtureKernel:
+        return _ReadMixture(kernel)
+    if kind is theirs.ScaleKernel and (base := _translate(kernel.base_kernel)) is not None:
+        return _ReadScale(kernel, base)
+    return None
 
 
 def _recognise(kernel: theirs.Kernel) -> nn.Module | None:

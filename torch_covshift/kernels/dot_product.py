@@ -35,7 +35,7 @@ class Polynomial(Kernel):
 
     @property
     def offset(self) -> Tensor:
-        return torch.zeros((), device="cpu") if self.log_offset is None else self.log_offset.exp()
+        return torch.zeros((), device="cpu") if self.log_offset is None else self.logarithm("offset").exp()
 
     def formula(self, pairs: Pairs) -> Block:
         base = pairs.inner_product() + pairs.constant(self.offset)

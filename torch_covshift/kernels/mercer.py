@@ -26,7 +26,7 @@ class Mercer(Warped):
 
     @property
     def eigenvalues(self) -> Tensor:
-        return self.transform.log_eigenvalues.exp()  # type: ignore[operator]
+        return self.transform.logarithm("eigenvalues").exp()  # type: ignore[operator]
 
 
 @saved_as("ScaledFeatures")
@@ -45,4 +45,4 @@ class ScaledFeatures(PositiveArguments):
                 f"there are {expected[-1]} eigenvalues, so the features of x must have shape {expected}, "
                 f"not {tuple(values.shape)}"
             )
-        return values * (self.log_eigenvalues / 2).exp()
+        return values * (self.logarithm("eigenvalues") / 2).exp().to(self.log_eigenvalues.dtype)

@@ -62,7 +62,12 @@ def distances_by_product(a: Tensor, b: Tensor) -> Tensor:
     """|a - b|^2 for float64 rows. What is below the rounding error becomes 0, so that copies are exactly 0 apart."""
     left, right = distance_factors(a, b)
     squared = left @ right.mT
-    return torch.where(squared <= 64 * torch.finfo(a.dtype).eps * left[..., -2:-1], 0, squared)
+    lost = squared <= 64 * torch.finfo(a.dtype).eps * left[..., -2:-1]
+    # Only the value becomes 0, because a distance of 0 still has a second derivative.
+    if is_traced():
+        return squared - squared.detach().where(lost, 0)
+    squared.detach().masked_fill_(lost, 0)
+    return squared
 
 
 def subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -30,9 +30,7 @@ class Circle(PositiveArguments, OwnPrecision):
         self.add_positive("lengthscale", lengthscale, most_dimensions=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        period, lengthscale = (
-            part.to(x.device, torch.float64).exp() for part in (self.log_period, self.log_lengthscale)
-        )
+        period, lengthscale = (self.logarithm(name).to(x.device).exp() for name in ("period", "lengthscale"))
         for name, value in (("period", period), ("lengthscale", lengthscale)):
             if value.numel() not in (1, x.shape[-1]):
                 raise ValueError(f"{name} has {value.numel()} values, but x has {x.shape[-1]} features")
@@ -63,11 +61,11 @@ class Periodic(Warped):
 
     @property
     def period(self) -> Tensor:
-        return self.transform.log_period.exp()  # type: ignore[operator]
+        return self.transform.logarithm("period").exp()  # type: ignore[operator]
 
     @property
     def lengthscale(self) -> Tensor:
-        return self.transform.log_lengthscale.exp()  # type: ignore[operator]
+        return self.transform.logarithm("lengthscale").exp()  # type: ignore[operator]
 
 
 @saved_as("SpectralMixture")
@@ -92,8 +90,8 @@ class SpectralMixture(Kernel):
 
     def components(self, width: int) -> tuple[Tensor, Tensor, Tensor]:
         """The weights (Q,), the means (d, Q), and the factors (d, Q) on t under which each envelope is exp(-t^2)."""
-        weights = self.log_weights.double().exp().reshape(-1)
-        means, scales = (part.double().exp().reshape(len(weights), -1).T for part in (self.log_means, self.log_scales))
+        weights = self.logarithm("weights").exp().reshape(-1)
+        means, scales = (self.logarithm(name).exp().reshape(len(weights), -1).T for name in ("means", "scales"))
         if len(means) not in (1, width) or len(scales) not in (1, width):
             raise ValueError(f"means and scales are for {max(len(means), len(scales))} features, but x has {width}")
         return weights, means.expand(width, -1), math.sqrt(2) * math.pi * scales.expand(width, -1)

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_GIVEN, _LOG = "given_", "log_"
+from ..state.logarithms import EXACT, LOG, Logarithms, restored
+
+_GIVEN = "given_"
 
 
-def log_parameter(value: Any, name: str, most_dimensions: int = 0) -> nn.Parameter:
-    """A positive quantity, learned through its logarithm, and in float64 so that it keeps the value given."""
+def checked_logarithm(value: Any, name: str, most_dimensions: int = 0) -> tuple[Tensor, torch.dtype]:
+    """A positive quantity's float64 logarithm, and the dtype to learn it in: a float64 tensor's, or the default."""
     device = value.device if isinstance(value, Tensor) else "cpu"
     try:
         tensor = torch.as_tensor(value if isinstance(value, Tensor) else np.array(value), device=device)
@@ -24,11 +26,12 @@ def log_parameter(value: Any, name: str, most_dimensions: int = 0) -> nn.Paramet
         raise ValueError(f"{name} must be {allowed}, not shape {tuple(tensor.shape)}")
     if not ((tensor > 0) & tensor.isfinite()).all():
         raise ValueError(f"{name} must be positive and finite, not {value}")
-    return nn.Parameter(tensor.log())
+    wide = isinstance(value, Tensor) and value.dtype == torch.float64
+    return tensor.log(), torch.float64 if wide else torch.get_default_dtype()
 
 
-class PositiveArguments(nn.Module):
-    """A module that reads each of its positive arguments as the float64 tensor ``log_<name>``.
+class PositiveArguments(Logarithms):
+    """A module that holds each of its positive arguments as ``log_<name>``, and reads it through `logarithm`.
 
     That is a parameter of its own, unless the caller gave an ``nn.Parameter`` or a tensor that requires a gradient.
     Such a tensor is kept as ``given_<name>``, and its logarithm is taken at each use, so that gradients reach it.
@@ -37,24 +40,25 @@ class PositiveArguments(nn.Module):
 
     def add_positive(self, name: str, value: Any, most_dimensions: int = 0) -> None:
         """Check ``value``, which has one number or up to ``most_dimensions`` dimensions, and keep it as ``name``."""
-        logarithm = log_parameter(value, name, most_dimensions)
+        logarithm, dtype = checked_logarithm(value, name, most_dimensions)
         if isinstance(value, nn.Parameter):
             self.register_parameter(_GIVEN + name, value)
         elif isinstance(value, Tensor) and value.requires_grad:
             self.register_buffer(_GIVEN + name, value)  # an optimiser would refuse the result of a computation
         else:
-            self.register_parameter(_LOG + name, logarithm)
+            self.add_logarithm(name, logarithm, dtype)
 
     def take_over(self) -> None:
-        """Replace the caller's tensors by logarithms of this module's own, at their present values."""
+        """Replace the caller's tensors by float64 logarithms of this module's own, at their present values."""
+        self.widen()
         for name, given in self._given().items():
-            logarithm = getattr(self, _LOG + name).detach()
+            logarithm = getattr(self, LOG + name).detach()
             delattr(self, _GIVEN + name)
-            self.register_parameter(_LOG + name, nn.Parameter(logarithm, given.requires_grad))
+            self.register_parameter(LOG + name, nn.Parameter(logarithm, given.requires_grad))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(_LOG) and name not in self._parameters:
-            given = getattr(self, _GIVEN + name.removeprefix(_LOG), None)
+        if name.startswith(LOG) and name not in self._parameters:
+            given = getattr(self, _GIVEN + name.removeprefix(LOG), None)
             if given is not None:
                 return given.double().log().squeeze()
         return super().__getattr__(name)
@@ -75,12 +79,12 @@ class PositiveArguments(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._given():
             del destination[prefix + _GIVEN + name]
-            destination[prefix + _LOG + name] = getattr(self, _LOG + name).detach()
+            destination[prefix + LOG + name] = getattr(self, LOG + name).detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         for name, given in self._given().items():
-            if (saved := state_dict.pop(prefix + _LOG + name, None)) is not None:
-                value = saved.exp().to(given.dtype)
+            if (saved := state_dict.pop(prefix + LOG + name, None)) is not None:
+                value = restored(saved, state_dict.pop(prefix + EXACT + name, None)).exp().to(given.dtype)
                 fits = value.numel() in (1, given.numel())
                 state_dict[prefix + _GIVEN + name] = value.flatten().expand(given.shape or 1) if fits else value
         super()._load_from_state_dict(state_dict, prefix, *rest)

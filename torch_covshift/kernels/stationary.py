@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..inputs import one_of
 from ..state import saved_as
+from ..state.logarithms import EXACT, LOG
 from .base import Kernel
 from .pairs import LARGEST_EXPONENT, Block, Pairs
 
@@ -60,31 +61,54 @@ class Profile:
 class Stationary(Kernel):
     """A kernel with one learnable lengthscale, or one per feature."""
 
-    def __init__(self, lengthscale: Lengthscale = 1.0) -> None:
+    awaits_median = False  # whether a fit has yet to set the lengthscale from its rows
+
+    def __init__(self, lengthscale: Lengthscale | str = 1.0) -> None:
         super().__init__()
-        self.add_positive("lengthscale", lengthscale, most_dimensions=1)
+        if isinstance(lengthscale, str):
+            if lengthscale != "median":
+                raise ValueError(f"lengthscale must be a number, one for each feature or 'median', not {lengthscale!r}")
+            self.awaits_median = True
+        self.add_positive("lengthscale", 1.0 if self.awaits_median else lengthscale, most_dimensions=1)
 
     @property
     def lengthscale(self) -> Tensor:
-        return self.log_lengthscale.exp()
+        """() or (d,), in float64."""
+        return self._log_lengthscale().exp()
 
     def inverse_lengthscale(self, width: int) -> Tensor:
-        if self.log_lengthscale.numel() not in (1, width):
-            raise ValueError(f"lengthscale has {self.log_lengthscale.numel()} values, but x has {width} features")
-        return (-self.log_lengthscale.double()).exp()
+        logarithm = self._log_lengthscale()
+        if logarithm.numel() not in (1, width):
+            raise ValueError(f"lengthscale has {logarithm.numel()} values, but x has {width} features")
+        return (-logarithm).exp()
 
     def spectral_scales(self, count: int, random: np.random.Generator) -> np.ndarray | Tensor:
         """Draws of t such that t times a standard normal vector is a frequency of the kernel at lengthscale 1."""
         raise NotImplementedError
 
+    def _log_lengthscale(self) -> Tensor:
+        if self.awaits_median:
+            raise ValueError(
+                'a fit sets the lengthscale "median" in its own copy of the kernel, model.solution.kernel. '
+                "For any other use, give the kernel the number kernels.median_distance(x)"
+            )
+        return self.logarithm("lengthscale")
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        saved, own = state_dict.get(prefix + "log_lengthscale"), self.log_lengthscale
-        if isinstance(saved, Tensor) and isinstance(own, nn.Parameter) and saved.shape != own.shape:
-            own.data = own.new_zeros(saved.shape)
+        """Takes any number of lengthscales."""
+        log_key, exact_key = LOG + "lengthscale", EXACT + "lengthscale"
+        saved, own = state_dict.get(prefix + log_key), self._parameters.get(log_key)
+        if isinstance(saved, Tensor) and own is not None and saved.numel() != own.numel():
+            shape = state_dict.get(prefix + exact_key, saved).shape
+            if exact_key in self._buffers:
+                self._buffers[exact_key] = own.new_zeros(shape, dtype=torch.float64)
+            own.data = own.new_zeros(saved.numel() if exact_key in self._buffers else shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
-        return f"lengthscale={np.array2string(self.lengthscale.detach().double().cpu().numpy(), precision=3)}"
+        if self.awaits_median:
+            return "lengthscale='median'"
+        return f"lengthscale={np.array2string(self.lengthscale.detach().cpu().numpy(), precision=3)}"
 
 
 class Radial(Stationary):
@@ -115,7 +139,7 @@ class RBF(Radial):
 class Matern(Radial):
     """exp(-s), (1 + s) exp(-s) or (1 + s + s^2 / 3) exp(-s) for nu = 1/2, 3/2 or 5/2, with s = sqrt(2 nu) r."""
 
-    def __init__(self, nu: float = 1.5, lengthscale: Lengthscale = 1.0) -> None:
+    def __init__(self, nu: float = 1.5, lengthscale: Lengthscale | str = 1.0) -> None:
         super().__init__(lengthscale)
         one_of(nu, "nu", (0.5, 1.5, 2.5))
         self.nu = float(nu)
@@ -139,13 +163,13 @@ class Matern(Radial):
 class RationalQuadratic(Stationary):
     """(1 + r^2 / (2 alpha))^-alpha."""
 
-    def __init__(self, lengthscale: Lengthscale = 1.0, alpha: float | Tensor = 1.0) -> None:
+    def __init__(self, lengthscale: Lengthscale | str = 1.0, alpha: float | Tensor = 1.0) -> None:
         super().__init__(lengthscale)
         self.add_positive("alpha", alpha)
 
     @property
     def alpha(self) -> Tensor:
-        return self.log_alpha.exp()
+        return self.logarithm("alpha").exp()
 
     def formula(self, pairs: Pairs) -> Block:
         scale = self.inverse_lengthscale(pairs.x.shape[-1]) * (2 * self.alpha).rsqrt()
@@ -161,5 +185,6 @@ class RationalQuadratic(Stationary):
         # Quantiles of the gamma distribution, which unlike its usual draws are smooth in alpha.
         alphas = float(self.alpha.detach()) * np.exp([[-1e-5], [0.0], [1e-5]])
         scales = np.sqrt(gammaincinv(alphas, random.random(count)) / alphas)
-        below, middle, above = torch.from_numpy(scales).to(self.log_alpha.device)
-        return middle + (above - below) / 2e-5 * (self.log_alpha - self.log_alpha.detach())
+        logarithm = self.logarithm("alpha")
+        below, middle, above = torch.from_numpy(scales).to(logarithm.device)
+        return middle + (above - below) / 2e-5 * (logarithm - logarithm.detach())

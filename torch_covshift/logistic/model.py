@@ -38,7 +38,7 @@ class KernelLogistic(KernelModel):
     With two classes there is one score f(x) + b, the log odds of the second. With more there is one score
     f_c(x) + b_c for each, and p is their softmax. Calling the model gives the scores, as (q,) or (q, classes).
 
-    kernel: one from `kernels`, or any module with ``forward(x, z)``.
+    kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
     penalty: default 1e-3. scikit-learn's C is 1 / (2 n penalty).
     solver: one from `solvers`, for the ridge problem of each Newton step. The default None picks the fastest exact one.
         Its ``tol`` and ``max_iter``, if it has them, apply to the Newton steps.
@@ -48,7 +48,11 @@ class KernelLogistic(KernelModel):
     state: LogisticFit
 
     def __init__(
-        self, kernel: nn.Module, penalty: float = 1e-3, solver: Solver | None = None, intercept: bool = True
+        self,
+        kernel: nn.Module | None = None,
+        penalty: float = 1e-3,
+        solver: Solver | None = None,
+        intercept: bool = True,
     ) -> None:
         super().__init__(kernel, solver, intercept)
         self.penalty = positive_number(penalty, "penalty")

@@ -151,9 +151,9 @@ class StationaryEntries(KernelEntries):
 @torch.no_grad()
 def _factor(leaf: nn.Module, transforms: tuple[Transform, ...]) -> Factor | None:
     if is_plain(leaf, Radial):
-        return Factor(transforms, leaf.scale(leaf.log_lengthscale.numel()).cpu(), leaf.profile)
+        return Factor(transforms, leaf.scale(leaf.lengthscale.numel()).cpu(), leaf.profile)
     if is_plain(leaf, RationalQuadratic):
-        scale = RBF.rate * leaf.inverse_lengthscale(leaf.log_lengthscale.numel()).cpu()
+        scale = RBF.rate * leaf.inverse_lengthscale(leaf.lengthscale.numel()).cpu()
         return Factor(transforms, scale, RBF.profile, float(leaf.alpha))
     return None
 

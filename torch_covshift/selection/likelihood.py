@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from ..grouping import first_rows
 from ..inputs import Data, as_features, as_groups, as_labels, as_weights, positive_integer, require_same_order
 from ..kernels.base import as_kernel, own_copy
+from ..kernels.median import set_medians
 from ..kernels.pairs import Pairs, diagonal
 from ..kernels.stationary import Stationary
 from ..preprocessing.copies import groups_with_copies
@@ -94,7 +95,7 @@ def learn_kernel(
     random = random_stream(seed, "kernel learning")
     rows, weight_per_precision = _observations(x, labels.reshape(len(x), -1), mass, codes, random)
     learner = _Learner(rows, None if steps is None else positive_integer(steps, "steps"), random)
-    kernel = own_copy(as_kernel(kernel)).to(x.device).eval()
+    kernel = set_medians(own_copy(as_kernel(kernel)).to(x.device).eval(), x, mass)
     process, level = learner.learn(Process(kernel, rows.x, uneven_noise, codes is not None))
     return LearnedKernel(
         kernel=frozen_copy(process.kernel, x.device),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import NotFittedError, StateError
 from .layout import Reader, describe, map_tensors
+from .logarithms import Logarithms
 from .migration import FromFormatOne
 from .registry import saved_as, saved_name
 
@@ -129,7 +130,11 @@ def frozen_copy(module: Module, device: torch.device) -> Module:
     # Under torch.func.functional_call the parameters are results of a graph, which deepcopy refuses.
     copies: dict[int, Any] = {id(value): nn.Parameter(value.detach().clone(), False) for value in module.parameters()}
     copies |= {id(value): value.detach().clone() for value in module.buffers()}
-    return copy.deepcopy(module, copies).to(device).eval()
+    frozen = copy.deepcopy(module, copies)
+    for part in frozen.modules():
+        if isinstance(part, Logarithms):
+            part.widen()
+    return frozen.to(device).eval()
 
 
 def fingerprint(node: Any) -> int:
