@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 import torch_covshift as cs
-from torch_covshift.theory import GaussianShift, SignShift, TwoStepShift, affine_target_error, target_error
+from torch_covshift.theory import GaussianShift, Shift, SignShift, TwoStepShift, affine_target_error, target_error
 
 SHIFTS = [GaussianShift(1.5, 0.7, -0.6), TwoStepShift(4), SignShift(3, 4), SignShift(3, 4, hidden="first")]
 each_shift = pytest.mark.parametrize("shift", SHIFTS, ids=["gaussian", "steps", "signs", "first"])
@@ -85,8 +85,36 @@ def test_the_affine_error_follows_a_correlated_target(correlation, tolerance):
     class Correlated(GaussianShift):
         width = 2
 
-        def _target(self, random, count):
+        def draw_target(self, random, count):
             return random.multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], count)
 
     found = affine_target_error(lambda x: x[:, 0], lambda x: x[:, 1], Correlated())
     assert found.item() == pytest.approx(2 - 2 * correlation, rel=tolerance)
+
+
+class Slanted(Shift):
+    """P is uniform on the unit square, and Q has the density 2 x_1."""
+
+    width, bound = 2, 2.0
+
+    def draw_source(self, random, count):
+        return random.random((count, 2))
+
+    def draw_target(self, random, count):
+        return self.draw_source(random, count) ** [0.5, 1]
+
+    def density_ratio(self, x):
+        return 2 * x[:, 0]
+
+
+def test_a_shift_of_your_own_needs_three_public_methods():
+    shift = Slanted()
+    x, y = shift.labelled(lambda x: x.sum(1), 20_000, noise_variance=0)
+    assert float((shift.ratio(x) * y).mean()) == pytest.approx(float(shift.target(20_000).sum(1).mean()), abs=0.02)
+    for error in (target_error, affine_target_error):  # E (x_1 + x_2)^2 = 1/2 + 2/3 + 1/3
+        assert float(error(lambda x: x.sum(1), lambda x: 0 * x[:, 0], shift)) == pytest.approx(1.5, rel=0.02)
+    shift.width = 3
+    with pytest.raises(ValueError, match="draw_source has 2 features"):
+        shift.source(5)
+    with pytest.raises(NotImplementedError, match="must define draw_target"):
+        Shift().target(5)

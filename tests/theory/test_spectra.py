@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from tests import reference
 from torch_covshift.kernels import Linear, Matern, Sobolev
-from torch_covshift.theory import FiniteRank, PolynomialDecay, TwoStepShift, empirical_spectrum
+from torch_covshift.theory import (
+    ExponentialDecay,
+    FiniteRank,
+    PolynomialDecay,
+    TwoStepShift,
+    empirical_spectrum,
+    lower_bound,
+)
 
 
 @given(st.floats(-40, 3))
@@ -67,3 +74,13 @@ def test_empirical_spectrum_finds_a_finite_rank():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@given(log_rate=st.floats(-3.5, 1), log_level=st.floats(-30, 3))
+def test_exponential_decay_equals_its_sums(log_rate, log_level):
+    rate, level = 10**log_rate, 10**log_level
+    spectrum, values = ExponentialDecay(rate, 3.0), 3 * np.exp(-rate * np.arange(1, 110 / rate))
+    assert spectrum.eigenvalues(5) == pytest.approx(values[:5])
+    assert spectrum.trace == pytest.approx(values.sum())
+    assert spectrum.effective_dimension(level) == pytest.approx((values / (values + level)).sum())
+    assert lower_bound(spectrum, 1000) == pytest.approx((values + np.arange(1, len(values) + 1) / 1000).min())

@@ -4,11 +4,12 @@ from ..ratios.truncation import truncation_level
 from ..selection.rates import bounded_penalty, minimax_rate, truncated_penalty
 from .bounds import ErrorBound, best_penalty, lower_bound, upper_bound
 from .shifts import GaussianShift, Shift, SignShift, TwoStepShift
-from .spectra import FiniteRank, PolynomialDecay, Spectrum, empirical_spectrum
+from .spectra import ExponentialDecay, FiniteRank, PolynomialDecay, Spectrum, empirical_spectrum
 from .target_error import affine_target_error, target_error
 
 __all__ = [
     "ErrorBound",
+    "ExponentialDecay",
     "FiniteRank",
     "GaussianShift",
     "PolynomialDecay",

@@ -1,7 +1,6 @@
 """Pairs of a source P and a target Q that can be sampled, and whose ratio is known."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -18,44 +17,108 @@ Function = Callable[[Tensor], Tensor]
 _SOURCE, _TARGET, _NOISE = range(1, 4)  # streams of one seed; 0 would repeat NumPy's own for that seed
 
 
-class Shift(ABC):
-    """Samples are (count, width) in float64, and depend on the seed but not on the device."""
+class Shift:
+    """A source P and a target Q. Subclass it with `draw_source`, `draw_target` and `density_ratio`.
+
+    Samples are in float64, and depend on the seed but not on the device. A subclass sets the attributes that it knows.
+
+    Attributes:
+        width: the number of features; default 1.
+        bound: B = sup q / p; by default infinite.
+        second_moment: V^2 = E_P (q / p)^2; by default infinite.
+        target_mean: under Q, as one number or one for each feature; by default unknown.
+        target_variance: likewise.
+        uncorrelated: whether the features are known to be so under Q; default False.
+    """
 
     width: int = 1
-    bound: float  # B = sup q / p, which may be infinite
-    second_moment: float  # V^2 = E_P (q / p)^2, which may be infinite
-    target_mean: float  # of each feature
-    target_variance: float
-    uncorrelated: bool = False  # whether the features are known to be so under the target
+    bound: float = math.inf
+    second_moment: float = math.inf
+    target_mean: Any = None
+    target_variance: Any = None
+    uncorrelated: bool = False
 
     def source(self, count: int, seed: int = 0, device: Device = "cpu") -> Tensor:
-        return _draw(self._source, positive_integer(count, "count"), [seed, _SOURCE], device)
+        """(count, width) rows from P.
+
+        Args:
+            count: of the rows.
+            seed: of the draw.
+            device: of the result.
+        """
+        return self._rows(self.draw_source, count, [seed, _SOURCE], device)
 
     def target(self, count: int, seed: int = 0, device: Device = "cpu") -> Tensor:
-        return _draw(self._target, positive_integer(count, "count"), [seed, _TARGET], device)
+        """(count, width) rows from Q.
+
+        Args:
+            count: of the rows.
+            seed: of the draw, which is independent of the source's with that seed.
+            device: of the result.
+        """
+        return self._rows(self.draw_target, count, [seed, _TARGET], device)
 
     def labelled(
         self, truth: Function, count: int, noise_variance: float = 1.0, seed: int = 0, device: Device = "cpu"
     ) -> tuple[Tensor, Tensor]:
-        """Source rows x, and truth(x) plus Gaussian noise."""
+        """Source rows x, and truth(x) plus Gaussian noise.
+
+        Args:
+            truth: a function from rows (n, width) to (n,) or (n, k).
+            count: of the rows.
+            noise_variance: it may be 0.
+            seed: of the rows and the noise.
+            device: of the results.
+        """
         deviation = 0.0 if noise_variance == 0 else math.sqrt(positive_number(noise_variance, "noise_variance"))
         x = self.source(count, seed, device)
         clean = truth(x)
-        return x, clean + deviation * _draw(np.random.Generator.standard_normal, clean.shape, [seed, _NOISE], device)
+        noise = np.random.default_rng([seed, _NOISE]).standard_normal(clean.shape)
+        return x, clean + deviation * torch.from_numpy(noise).to(device)
 
     def ratio(self, x: Data) -> Any:
-        """q / p: (n, width) to (n,). It is 0 where the target has no mass."""
+        """(n,): q / p, which is 0 where the target has no mass. A tensor gives a tensor, and all else a NumPy array.
+
+        Args:
+            x: (n, width) rows.
+        """
         rows = as_features(x, width=self.width)
-        return like_input(self._ratio(rows.double()).to(rows.dtype), x)
+        return like_input(self.density_ratio(rows.double()).reshape(len(rows)).to(rows.dtype), x)
 
-    @abstractmethod
-    def _source(self, random: np.random.Generator, count: int) -> np.ndarray: ...
+    def draw_source(self, random: np.random.Generator, count: int) -> Data:
+        """For a subclass to write: (count, width) rows from P, as an array or a tensor.
 
-    @abstractmethod
-    def _target(self, random: np.random.Generator, count: int) -> np.ndarray: ...
+        Args:
+            random: the generator to draw from.
+            count: of the rows.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define draw_source")
 
-    @abstractmethod
-    def _ratio(self, x: Tensor) -> Tensor: ...
+    def draw_target(self, random: np.random.Generator, count: int) -> Data:
+        """For a subclass to write: (count, width) rows from Q, as an array or a tensor.
+
+        Args:
+            random: the generator to draw from.
+            count: of the rows.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define draw_target")
+
+    def density_ratio(self, x: Tensor) -> Tensor:
+        """For a subclass to write: q / p as a tensor (n,).
+
+        Args:
+            x: (n, width) checked rows, in float64.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define density_ratio")
+
+    def _rows(
+        self, draw: Callable[[np.random.Generator, int], Data], count: int, seed: list[int], device: Device
+    ) -> Tensor:
+        name = f"the result of {draw.__name__}"
+        rows = as_features(draw(np.random.default_rng(seed), positive_integer(count, "count")), name, width=self.width)
+        if len(rows) != count:
+            raise ValueError(f"{name} has {len(rows)} rows, but {count} were asked for")
+        return rows.to(device, torch.float64)
 
 
 class GaussianShift(Shift):
@@ -78,13 +141,13 @@ class GaussianShift(Shift):
             if 2 * p > q:
                 self.second_moment = max(1.0, p / math.sqrt(q * (2 * p - q)) * float(np.exp(gap**2 / (2 * p - q))))
 
-    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def draw_source(self, random: np.random.Generator, count: int) -> np.ndarray:
         return random.normal(0, math.sqrt(self.source_variance), (count, 1))
 
-    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def draw_target(self, random: np.random.Generator, count: int) -> np.ndarray:
         return random.normal(self.target_mean, math.sqrt(self.target_variance), (count, 1))
 
-    def _ratio(self, x: Tensor) -> Tensor:
+    def density_ratio(self, x: Tensor) -> Tensor:
         p, q = self.source_variance, self.target_variance
         return math.sqrt(p / q) * (x[:, 0] ** 2 / (2 * p) - (x[:, 0] - self.target_mean) ** 2 / (2 * q)).exp()
 
@@ -98,13 +161,13 @@ class TwoStepShift(Shift):
         small = self._small_share = 1 / (self.bound + 1)
         self.target_mean, self.target_variance = 3 / 4 - small / 2, 1 / 48 + small * (1 - small) / 4
 
-    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def draw_source(self, random: np.random.Generator, count: int) -> np.ndarray:
         return _two_steps(random, count, right_share=self._small_share)
 
-    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def draw_target(self, random: np.random.Generator, count: int) -> np.ndarray:
         return _two_steps(random, count, right_share=1 - self._small_share)
 
-    def _ratio(self, x: Tensor) -> Tensor:
+    def density_ratio(self, x: Tensor) -> Tensor:
         x = x[:, 0]
         return torch.full_like(x, self.bound).where(x >= 0.5, 1 / self.bound) * ((x >= 0) & (x <= 1))
 
@@ -125,20 +188,16 @@ class SignShift(Shift):
         self.bound = self.second_moment = shift_size(bound, "bound")
         self.width, self.hidden = positive_integer(width, "width"), hidden
 
-    def _source(self, random: np.random.Generator, count: int) -> np.ndarray:
-        x = self._target(random, count)
+    def draw_source(self, random: np.random.Generator, count: int) -> np.ndarray:
+        x = self.draw_target(random, count)
         x[random.random(count) >= 1 / self.bound, : self.width if self.hidden == "all" else 1] = 0
         return x
 
-    def _target(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def draw_target(self, random: np.random.Generator, count: int) -> np.ndarray:
         return 2 * random.integers(2, size=(count, self.width), dtype=np.int8) - 1
 
-    def _ratio(self, x: Tensor) -> Tensor:
+    def density_ratio(self, x: Tensor) -> Tensor:
         return self.bound * (x.abs() == 1).all(1).to(x.dtype)
-
-
-def _draw(sampler: Callable[..., np.ndarray], size: Any, seed: list[int], device: Device) -> Tensor:
-    return torch.from_numpy(sampler(np.random.default_rng(seed), size)).to(device, torch.float64)
 
 
 def _two_steps(random: np.random.Generator, count: int, right_share: float) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import nn
 from ..features.nystrom import draw_nystrom
 from ..inputs import Data, as_features, positive_integer, positive_number
 from ..kernels.base import as_kernel, check_kernel
+from ..kernels.median import set_medians
 from ..kernels.pairs import diagonal
 from ..rows import as_rows
 from ..runtime.precision import full_precision
@@ -19,7 +20,9 @@ from ..solvers import Problem
 from ..solvers.primal.design import Design
 from ..state import frozen_copy
 
-_SUMMED_TERMS = 4096  # the midpoint rule is good to 1e-9 on the rest of a polynomial decay
+_SUMMED_TERMS = (
+    4096  # the midpoint rule is good to 1e-9 on the rest of a polynomial decay, and 1e-6 of an exponential one
+)
 
 
 class Spectrum(ABC):
@@ -98,6 +101,33 @@ class PolynomialDecay(Spectrum):
         return f"PolynomialDecay(smoothness={self.smoothness:g}, scale={self.scale:g})"
 
 
+class ExponentialDecay(Spectrum):
+    """mu_j = scale exp(-rate j) for every j >= 1, as for an RBF kernel on one normal feature.
+
+    Args:
+        rate: positive.
+        scale: positive.
+    """
+
+    def __init__(self, rate: float = 1.0, scale: float = 1.0) -> None:
+        self.rate = positive_number(rate, "rate")
+        self.scale = positive_number(scale, "scale")
+
+    def eigenvalues(self, count: int) -> np.ndarray:
+        return self.scale * np.exp(-self.rate * np.arange(1, positive_integer(count, "count") + 1))
+
+    def effective_dimension(self, level: float) -> float:
+        log_edge = math.log(self.scale) - math.log(positive_number(level, "level")) - self.rate * (_SUMMED_TERMS + 0.5)
+        return _soft_count(self.eigenvalues(_SUMMED_TERMS), level) + float(np.logaddexp(0, log_edge)) / self.rate
+
+    @property
+    def trace(self) -> float:
+        return self.scale * math.exp(-self.rate) / -math.expm1(-self.rate)
+
+    def __repr__(self) -> str:
+        return f"ExponentialDecay(rate={self.rate:g}, scale={self.scale:g})"
+
+
 @torch.no_grad()
 @full_precision()
 def empirical_spectrum(kernel: nn.Module, x_target: Data, num_centers: int = 1000, seed: int = 0) -> FiniteRank:
@@ -110,7 +140,7 @@ def empirical_spectrum(kernel: nn.Module, x_target: Data, num_centers: int = 100
     if len(x) == 0:
         raise ValueError("x_target has no rows")
     kernel, rows = frozen_copy(as_kernel(kernel), x.device), as_rows(x, x.new_zeros(len(x)))
-    check_kernel(kernel, x)
+    check_kernel(set_medians(kernel, rows), x)
     basis = draw_nystrom(kernel, rows, None, "pivoted", positive_integer(num_centers, "num_centers"), seed)
     gram = Design(Problem(kernel, rows, (), intercept=False), basis).sample_gram(x, x.new_ones(len(x)), x.dtype)
     leading = torch.linalg.eigvalsh(gram / len(x)).clamp_min(0)

@@ -30,9 +30,11 @@ def affine_target_error(model: Function, truth: Function, shift: Shift, device: 
 
     It is exact for uncorrelated features. For correlated ones, S comes from a large sample of the target.
     """
+    count = max(_FEWEST_ROWS, _DRAWN_VALUES // shift.width)
+    mean, deviation = _target_moments(shift, count, device)
     steps = torch.eye(shift.width + 1, dtype=torch.float64, device=device)[:, 1:]  # none, then one along each feature
     checks = steps.new_tensor([[-1.7], [0.4]]) * torch.linspace(1, 0.5, shift.width, device=device)
-    x = shift.target_mean + math.sqrt(shift.target_variance) * torch.cat([steps, checks])
+    x = mean + deviation * torch.cat([steps, checks])
     values = _differences(model, truth, x)
     middle, slopes = values[..., :1], values[..., 1:-2] - values[..., :1]
     rounding = 1e-6 * (values.abs().max() + truth(x).abs().max())
@@ -41,11 +43,20 @@ def affine_target_error(model: Function, truth: Function, shift: Shift, device: 
     exact = slopes.square().sum(-1)
     if shift.width == 1 or shift.uncorrelated:
         return middle[..., 0].square() + exact
-    count = max(_FEWEST_ROWS, _DRAWN_VALUES // shift.width)
-    standard = (shift.target(count, 0, device) - shift.target_mean) / math.sqrt(shift.target_variance)
+    standard = (shift.target(count, 0, device) - mean) / deviation.where(deviation > 0, 1)
     squares = (slopes @ standard.T).square()
     agrees = (squares.mean(-1) - exact).abs() <= _STANDARD_ERRORS * squares.std(-1) / math.sqrt(count)
     return middle[..., 0].square() + exact.where(agrees, squares.mean(-1))
+
+
+def _target_moments(shift: Shift, count: int, device: Device) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each feature: as stated, or else those of ``count`` rows."""
+    if shift.target_mean is None or shift.target_variance is None:
+        variance, mean = torch.var_mean(shift.target(count, 0, device), 0)
+    else:
+        stated = shift.target_mean, shift.target_variance
+        mean, variance = (torch.as_tensor(value, dtype=torch.float64, device=device) for value in stated)
+    return mean, variance.sqrt()
 
 
 def _differences(model: Function, truth: Function, x: Tensor) -> Tensor:
