@@ -43,3 +43,13 @@ def test_the_model_aligns_columns_by_name():
     x = pd.DataFrame(np.random.default_rng(1).normal(size=(60, 2)), columns=["a", "b"])
     model = pseudo_label(cs.kernels.RBF(), x, x.a, x[["b", "a"]]).model
     np.testing.assert_array_equal(model.predict(x[["b", "a"]]), model.predict(x))
+
+
+def test_several_kernels_face_the_same_pseudo_labels():
+    random = np.random.default_rng(0)
+    x, target = random.random(200), random.random(100) ** 0.5
+    y, kernels = truth(x) + 0.1 * random.normal(size=200), [cs.kernels.Linear(), cs.kernels.RBF(0.3)]
+    found, alone = pseudo_label(kernels, x, y, target), pseudo_label(kernels[1], x, y, target)
+    assert found.kernel is kernels[1] and found.penalty == alone.penalty
+    assert torch.equal(found.risks[1], alone.risks) and found.risks[0].min() > 0.1
+    assert np.array_equal(found.model.predict(target), alone.model.predict(target))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 import torch_covshift as cs
-from torch_covshift.selection import cross_validate, leave_one_out, stacking_shares
+from torch_covshift.selection import cross_validate, hold_out, leave_one_out, stacking_shares
 from torch_covshift.selection.left_out import left_out_variances
 from torch_covshift.selection.validation import gain_over, make_splits
 
@@ -119,3 +119,33 @@ def test_shares_follow_the_weighted_rows_and_the_target():
     stray = noise * 0 + torch.tensor([0, 0, 5.0])[:, None, None]
     noise[2] /= 3
     assert stacking_shares(noise, weights, stray)[2] < stacking_shares(noise, weights)[2] - 0.2
+
+
+@pytest.mark.parametrize("search", [cross_validate, leave_one_out, hold_out])
+def test_several_kernels_are_tried_on_the_same_splits(search):
+    random = np.random.default_rng(0)
+    x, ratios = random.normal(size=(60, 1)), random.exponential(size=60)
+    y, kernels = np.sin(3 * x[:, 0]), [cs.kernels.Linear(), cs.kernels.RBF(0.5), cs.kernels.RBF(50.0)]
+    found = search(kernels, x, y, [1.0, 1e-4], ratios)
+    alone = [search(kernel, x, y, [1.0, 1e-4], ratios) for kernel in kernels]
+    assert torch.equal(found.risks, torch.stack([each.risks for each in alone]))
+    assert (found.kernel, found.exponent, found.penalty) == (kernels[1], alone[1].exponent, 1e-4)
+
+
+def test_a_hold_out_is_one_fit_without_those_rows(device):
+    random = np.random.default_rng(1)
+    x, y, weights = random.normal(size=(20, 3)), random.normal(size=20), random.exponential(size=20)
+    groups, rows = np.arange(20) // 5, torch.tensor(x, device=device)
+
+    def risk(held):
+        fit = Ridge(20 * 0.1).fit(x[~held], y[~held], weights[~held])
+        return pytest.approx(np.average((fit.predict(x[held]) - y[held]) ** 2, weights=weights[held]))
+
+    def found(**options):
+        return hold_out(cs.kernels.Linear(), rows, y, [0.1], weights=weights, **options).risks[:, 0].tolist()
+
+    assert found(held=x[:, 0] > 0.3) == [risk(x[:, 0] > 0.3)] * 3
+    assert found(held=0.25, groups=groups)[0] in [risk(groups == group) for group in range(4)]
+    for bad in (1, groups, groups < 0, groups[1:] < 1):
+        with pytest.raises(ValueError, match="held "):
+            found(held=bad)

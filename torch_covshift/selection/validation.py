@@ -1,8 +1,6 @@
-"""Estimates of the target risk from held-out source rows, weighted by the likelihood ratio."""
+"""Splits of the source, and the target risk that their held-out rows estimate under the likelihood ratio."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,107 +11,17 @@ from ..inputs import (
     as_features,
     as_groups,
     as_labels,
-    as_penalties,
     as_weights,
     positive_integer,
-    require_same_order,
 )
 from ..preprocessing.copies import groups_with_copies
 from ..ratios.samples import totals
 from ..ridge import RidgePath, ridge_path
 from ..runtime.randomness import random_stream, shuffled
 from ..solvers import Solver
-from .left_out import has_closed_form, left_out_residuals
-
-_FOLDS_FOR_WANT_OF_A_CLOSED_FORM = 20
 
 Split = tuple[Tensor, Tensor]  # the rows fitted and the rows held out
 Predictor = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The estimated target risk of the fit with weights ratio^exponent, for each exponent and penalty."""
-
-    exponents: tuple[float, ...]
-    penalties: tuple[float, ...]
-    risks: Tensor  # (exponents, penalties)
-
-    @property
-    def exponent(self) -> float:
-        return self.exponents[int(self.risks.argmin()) // len(self.penalties)]
-
-    @property
-    def penalty(self) -> float:
-        return self.penalties[int(self.risks.argmin()) % len(self.penalties)]
-
-
-@torch.no_grad()
-def cross_validate(
-    kernel: nn.Module,
-    x: Data,
-    y: Data,
-    penalties: Iterable[float],
-    ratios: Data = None,
-    *,
-    weights: Data = None,
-    groups: Data = None,
-    exponents: Iterable[float] = (0.0, 0.5, 1.0),
-    folds: int | None = 5,
-    solver: Solver | None = None,
-    intercept: bool = True,
-    seed: int = 0,
-) -> Selection:
-    """sum_i w_i ratio_i r_i^2 / sum_i w_i ratio_i, where r_i is the residual of the fit without row i's fold.
-
-    x, y: rows (n, d) and labels (n,) or (n, k).
-    penalties: those to try. Every fit keeps n * penalty as it is for all rows.
-    ratios: (n,), q / p at x; by default ones.
-    weights: (n,), the survey weights w; by default ones.
-    groups: (n,) labels of any type. A group is held out whole, and so are the copies of a row.
-    exponents: the fits have weights w * ratio^exponent.
-    folds: their number; None leaves out one group at a time, in closed form. For groups of several rows that needs
-        the dense solver and at most 4,000 rows; otherwise there are 20 folds.
-    """
-    require_same_order(x, y, ratios, weights, groups)
-    x, y = labelled_rows(x, y)
-    ratios = usable_weights(ratios, x, "ratios")
-    weights = usable_weights(weights, x, "weights")
-    mass = usable_weights(weights * ratios, x, "weights times ratios")
-    groups = held_together(x, y, groups)
-    penalties, exponents = as_penalties(penalties), tuple(exponents)
-    if not exponents or not all(0 <= exponent <= 1 for exponent in exponents):
-        raise ValueError(f"exponents must be one or more numbers from 0 to 1, not {exponents}")
-    if folds is None and not has_closed_form(groups, solver):
-        folds = min(group_count(groups), _FOLDS_FOR_WANT_OF_A_CLOSED_FORM)
-    splits = None if folds is None else make_splits(groups, folds, seed)
-
-    def risks(fit_weights: Tensor) -> Tensor:
-        if splits is None:
-            residuals = left_out_residuals(kernel, x, y, penalties, fit_weights, groups, solver, intercept)
-            return target_risk(residuals, mass)
-        fitter = part_fitter(kernel, x, y, penalties, fit_weights, solver, intercept)
-        return target_risk(held_out_residuals(fitter, x, y, splits), mass[held_out_rows(splits)])
-
-    return Selection(exponents, penalties, torch.stack([risks(weights * ratios**power) for power in exponents]))
-
-
-def leave_one_out(
-    kernel: nn.Module,
-    x: Data,
-    y: Data,
-    penalties: Iterable[float],
-    ratios: Data = None,
-    *,
-    weights: Data = None,
-    groups: Data = None,
-    exponents: Iterable[float] = (0.0, 0.5, 1.0),
-    solver: Solver | None = None,
-    intercept: bool = True,
-) -> Selection:
-    """`cross_validate` with one row, or one group, in each fold, at the cost of one factorisation for each exponent."""
-    options: dict[str, Any] = {"weights": weights, "groups": groups, "solver": solver, "intercept": intercept}
-    return cross_validate(kernel, x, y, penalties, ratios, exponents=exponents, folds=None, **options)
 
 
 def labelled_rows(x: Data, y: Data) -> tuple[Tensor, Tensor]:
