@@ -88,7 +88,56 @@ def constrained(x, y, weights, query, group):
     return cs.ConstrainedRegression(RBF(), 2.0).fit(x, y, weights, group=group)(query)
 
 
+class Network(torch.nn.Module):
+    """An encoder and a head in float32, beside a model that is fitted on its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = torch.nn.Linear(3, 2)
+        self.encoder.weight.data, self.encoder.bias.data = torch.eye(2, 3) + 0.1, torch.zeros(2)
+        self.head = cs.RidgeHead(2 * RBF(1.5), 1e-2, learn_penalty=True)
+        self.ridge = cs.KernelRidge()
+
+    def forward(self, x, y, query):
+        return self.head(self.encoder(x), y, self.encoder(query)) + self.ridge(query)
+
+
+def sharded(network, group):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    for part in (network.head, network) if group else ():
+        fully_shard(part, mesh=DeviceMesh.from_group(group, "cpu"))
+    return network
+
+
+def trained_in_shards(x, y, weights, query, group):
+    """FSDP2, and a checkpoint as docs/saving.md loads it. Every process has the same rows."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import DTensor
+
+    x, y, _, query = (part[:40].float() for part in data())
+    network = Network()
+    network.ridge.fit(x, y - 5)
+    optimiser = torch.optim.SGD(sharded(network, group).parameters(), lr=0.1)
+    for _ in range(3):
+        optimiser.zero_grad()
+        (network(x[:20], y[:20], x[20:]) - y[20:]).square().mean().backward()
+        optimiser.step()
+    if group:
+        folder = Path(sys.argv[3]) / "checkpoint"
+        dcp.save(network.state_dict(), checkpoint_id=folder)
+        network, entries = sharded(Network(), group), dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
+        state |= {key: value for key, value in network.state_dict().items() if isinstance(value, DTensor)}
+        dcp.load(state, checkpoint_id=folder)
+        network.load_state_dict(state)
+    return network(x, y, query).detach()
+
+
 JOBS = {
+    "median": fit(None),
+    "fsdp": trained_in_shards,
     "default": fit(RBF()),
     "cholesky": fit(RBF(), Cholesky(), intercept=False),
     "cg": fit(RBF(), ConjugateGradient()),

@@ -14,7 +14,7 @@ LAYERS = [
     {"inputs"},
     {"runtime"},
     {"state"},
-    {"rows", "classes", "linalg"},
+    {"rows", "queries", "classes", "linalg"},
     {"kernels"},
     {"operators"},
     {"features"},

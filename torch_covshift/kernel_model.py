@@ -7,8 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .inputs import Columns, Data, as_features, as_penalties, like_input
+from .inputs import Columns, Data, as_penalties, like_input
+from .kernels import RBF
 from .kernels.base import as_kernel, check_kernel
+from .kernels.median import set_medians
+from .queries import as_queries, row_wise
 from .rows import Rows
 from .runtime.precision import full_precision
 from .solvers import Exact, Job, Prepared, Problem, Solution, Solver, choose
@@ -55,32 +58,31 @@ class KernelModel(Model[RidgeFit]):
     """A fitted f(x) + b. Subclasses say how it is fitted, and may keep the leading dimension over penalties."""
 
     _default_solver: Solver = Exact()
+    _row_dim = 0  # of predictions and variances
 
-    def __init__(self, kernel: nn.Module, solver: Solver | None, intercept: bool) -> None:
+    def __init__(self, kernel: nn.Module | None, solver: Solver | None, intercept: bool) -> None:
         super().__init__()
-        self.kernel = as_kernel(kernel)
+        self.kernel = RBF("median") if kernel is None else as_kernel(kernel)
         self.solver = check_solver(solver)
         self.intercept = bool(intercept)
 
     def forward(self, x: Data) -> Tensor:
-        """Predictions for x (q, d), on the model's device; differentiable in x.
+        """Predictions (q,) or (q, k) on the model's device. They are differentiable in x, also by ``torch.func``.
 
         They have the dtype of x, or float64 if float32 would lose the digits in which the labels differ.
+
+        Args:
+            x: (q, d) rows. A tensor (d,) is one row, whose prediction has no dimension q.
         """
-        state = self.state
-        if torch.compiler.is_exporting():
-            return self._predictions(state, x if x.ndim == 2 else x[:, None])
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             return torch.compiler.disable(self.forward)(x)  # tracing would store the whole kernel block
-        with full_precision():
-            return self._predictions(state, self._queries(x))
+        return row_wise(self._predictions, x, self.state.width, self._row_dim)
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
         """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise."""
         return like_input(self(x), x)
 
-    @full_precision()
     def variance(self, x: Data) -> Any:
         """k(z, z) - k' (K + n penalty / w)^-1 k at each row z of x (q, d), plus the intercept's share, as (q,).
 
@@ -90,15 +92,11 @@ class KernelModel(Model[RidgeFit]):
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.variance)(x)  # its steps depend on the data
-        state, rows, workspace = self.state, self._queries(x), self._workspace
-        if state.evidence is None:
+        if self.state.evidence is None:
             raise ValueError(
                 "variance needs a refit: this fit holds no weights, as it is from format 1 or has forgotten its rows"
             )
-        if workspace.variances is None:
-            with torch.inference_mode(False), torch.no_grad():
-                workspace.variances = state.evidence.variances(state.solution, state.penalties)
-        return like_input(self._shaped_variances(workspace.variances(rows)).to(rows.dtype), x)
+        return like_input(row_wise(self._variances, x, self.state.width, self._row_dim), x)
 
     def release(self) -> Self:
         """Free the factors kept for `variance` and for further solves. Any that is needed again is made again."""
@@ -138,10 +136,20 @@ class KernelModel(Model[RidgeFit]):
 
     def _queries(self, x: Data) -> Tensor:
         state = self.state
-        return as_features(x, columns=state.columns, width=state.width).to(state.solution.centers.device)
+        return as_queries(x, columns=state.columns, width=state.width).to(state.solution.centers.device)
 
-    def _predictions(self, state: RidgeFit, x: Tensor) -> Tensor:
-        return self._shaped(state.solution(x).movedim(1, 0)).to(torch.promote_types(x.dtype, state.label_dtype))
+    @full_precision()
+    def _predictions(self, x: Data) -> Tensor:
+        state, rows = self.state, self._queries(x)
+        return self._shaped(state.solution(rows).movedim(1, 0)).to(torch.promote_types(rows.dtype, state.label_dtype))
+
+    @full_precision()
+    def _variances(self, x: Data) -> Tensor:
+        state, rows, workspace = self.state, self._queries(x), self._workspace
+        if workspace.variances is None:
+            with torch.inference_mode(False), torch.no_grad():
+                workspace.variances = state.evidence.variances(state.solution, state.penalties)  # type: ignore[union-attr]
+        return self._shaped_variances(workspace.variances(rows)).to(rows.dtype)
 
     def _shaped(self, values: Tensor) -> Tensor:
         """From (penalties, ..., outputs) to the shape that the labels suggest."""
@@ -157,6 +165,8 @@ class KernelModel(Model[RidgeFit]):
         with rows.team.together():
             penalties = as_penalties(penalties)
             kernel = frozen_copy(self.kernel, rows.device)
+        set_medians(kernel, rows)
+        with rows.team.together():
             for x, _, _ in rows:
                 check_kernel(kernel, x)
             target = None if x_target is None else rows.as_features(x_target, "x_target")

@@ -22,6 +22,7 @@ from .inputs import (
 from .intervals import check_coverage, conformal_radius
 from .kernels.base import as_kernel, own_copy
 from .preprocessing.copies import Source
+from .queries import as_queries, row_wise
 from .ratios import Ratio
 from .ratios.reading import Ignore
 from .report import Report
@@ -149,14 +150,12 @@ class ShiftRegressor(Model[ShiftFit]):
         )
         return self
 
-    @full_precision()
     def forward(self, x: Data) -> Tensor:
         """Predictions (q,) or (q, k), on the model's device; differentiable in x.
 
         They have the dtype of x, or float64 where float32 would lose the labels' digits.
         """
-        rows = self._rows(x)
-        return self._shaped(self.state.ensemble(rows), rows)
+        return row_wise(self._predictions, x, self.state.report.features)
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
@@ -219,9 +218,14 @@ class ShiftRegressor(Model[ShiftFit]):
             raise ValueError(f"this model was fitted with a {state.report.ratio} ratio: construct it with that ratio")
         return ratios_at(self.ratio, rows)
 
+    @full_precision()
+    def _predictions(self, x: Data) -> Tensor:
+        rows = self._rows(x)
+        return self._shaped(self.state.ensemble(rows), rows)
+
     def _rows(self, x: Data) -> Tensor:
         state = self.state
-        return as_features(x, columns=state.columns, width=state.report.features).to(state.scores.device)
+        return as_queries(x, columns=state.columns, width=state.report.features).to(state.scores.device)
 
     def _shaped(self, values: Tensor, rows: Tensor) -> Tensor:
         state = self.state

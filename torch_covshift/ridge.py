@@ -22,14 +22,18 @@ from .state import frozen_copy, saved_as
 class KernelRidge(KernelModel):
     """Minimises (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2.
 
-    kernel: one from `kernels`, or any module with ``forward(x, z)``.
+    kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
     penalty: default 1e-3. scikit-learn's alpha is n times this.
     solver: one from `solvers`. The default None picks the fastest exact one.
     intercept: whether b is free, which is the default, rather than 0.
     """
 
     def __init__(
-        self, kernel: nn.Module, penalty: float = 1e-3, solver: Solver | None = None, intercept: bool = True
+        self,
+        kernel: nn.Module | None = None,
+        penalty: float = 1e-3,
+        solver: Solver | None = None,
+        intercept: bool = True,
     ) -> None:
         super().__init__(kernel, solver, intercept)
         self.penalty = positive_number(penalty, "penalty")
@@ -142,6 +146,8 @@ class KernelRidge(KernelModel):
 @saved_as("RidgePath")
 class RidgePath(KernelModel):
     """The fits of `ridge_path`. Predictions, variances and attributes have a leading dimension over the penalties."""
+
+    _row_dim = 1
 
     def __init__(self, kernel: nn.Module, solver: Solver | None = None, intercept: bool = True) -> None:
         super().__init__(kernel, solver, intercept)

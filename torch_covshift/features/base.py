@@ -6,11 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_features, as_operand, like_input
+from ..inputs import Columns, Data, as_features, like_input
 from ..kernels.base import as_kernel, check_kernel
+from ..kernels.median import set_medians
 from ..kernels.pairs import Pairs
 from ..linalg.blas import lower_matmul, matmul
 from ..operators import build_operator
+from ..queries import is_one_row, unchecked
 from ..rows import Rows, as_rows
 from ..runtime.precision import full_precision
 from ..state import Model, frozen_copy, saved_as
@@ -77,23 +79,28 @@ class FeatureMap(Model[FeatureState]):
         """Draw the features for rows x (n, d), which may have weights (n,) and unlabelled target rows."""
         count = len(as_features(x))
         rows = as_rows(x, torch.zeros(count, device="cpu"), weights)
-        kernel, example = frozen_copy(self.kernel, rows.device), rows.examples[:1]
-        check_kernel(kernel, example)
+        kernel, example = set_medians(frozen_copy(self.kernel, rows.device), rows), rows.examples[:1]
+        check_kernel(self.kernel if self.learn_kernel else kernel, example)
         target = None if x_target is None else rows.as_features(x_target, "x_target")
         self.state = FeatureState(self.draw(kernel, rows, target), example, rows.columns)
         return self
 
     def forward(self, x: Data) -> Tensor:
+        """The features (..., m), differentiable in x.
+
+        Args:
+            x: (..., d). A vector is one row, unless the map has one feature.
+        """
         state = self.state
-        if not isinstance(x, Tensor):
-            x = as_operand(x, "x", state.columns).to(state.example.device)
+        width = state.example.shape[1]
+        x = unchecked(x, "x") if isinstance(x, Tensor) else unchecked(x, "x", state.columns).to(state.example.device)
+        if is_one_row(x, width):
+            return self.forward(x.reshape(1, width))[0]
         x = x[:, None] if x.ndim == 1 else x
-        if x.shape[-1] != state.example.shape[1]:
-            raise ValueError(f"x has {x.shape[-1]} features (columns), but {state.example.shape[1]} are expected")
+        if x.shape[-1] != width:
+            raise ValueError(f"x has {x.shape[-1]} features (columns), but {width} are expected")
         with full_precision():
-            return self._basis()(
-                x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
-            )
+            return self._basis()(x)
 
     @torch.no_grad()
     @full_precision()

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from ..inputs import (
     Columns,
     Data,
-    as_features,
     as_labels,
-    as_operand,
     as_weights,
     column_names,
     positive_number,
     require_same_length,
     require_same_order,
 )
+from ..queries import as_queries, unchecked
 from ..rows import as_rows
 from ..runtime.process import is_traced
 from ..solvers import Problem
@@ -75,7 +74,7 @@ def as_tasks(
     size = math.prod(batch)
     if mask is not None:
         x, y, weights, mask = _padding_replaced(x, y, weights, mask, size)
-    rows = _features(x, "x")
+    rows = as_queries(x)
     if rows.shape[0] == 0:
         raise ValueError("x has no rows")
     count, width = rows.shape[0] // size, rows.shape[1]
@@ -116,7 +115,7 @@ def _stacked(data: Data, name: str, leading: tuple[int, ...]) -> Data:
 
 def _padding_replaced(x: Data, y: Data, weights: Data, mask: Data, size: int) -> tuple[Data, ...]:
     """For the stacked rows of ``size`` tasks. A padded row takes its task's first real features, and 0 for the rest."""
-    x = _unchecked(x, "x")
+    x = unchecked(x, "x")
     mask = (mask if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask))).to(x.device)
     if mask.dtype != torch.bool or mask.shape != x.shape[:1]:
         raise ValueError(f"mask must hold one boolean for each row of x, not {mask.dtype} of shape {tuple(mask.shape)}")
@@ -131,31 +130,15 @@ def _padding_replaced(x: Data, y: Data, weights: Data, mask: Data, size: int) ->
             require_same_length(x, values, name)
         return values.to(x.device).where(mask.reshape(-1, *[1] * (values.ndim - 1)), padding)
 
-    y = None if y is None else replaced(_unchecked(y, "y"), "y", 0.0)
-    weights = mask.double() if weights is None else replaced(_unchecked(weights, "weights"), "weights", 0.0)
+    y = None if y is None else replaced(unchecked(y, "y"), "y", 0.0)
+    weights = mask.double() if weights is None else replaced(unchecked(weights, "weights"), "weights", 0.0)
     return replaced(x, "x", stand_ins), y, weights, mask
-
-
-def _unchecked(data: Data, name: str, columns: Columns = None) -> Tensor:
-    if isinstance(data, Tensor) and is_traced():
-        return data.to(torch.promote_types(data.dtype, torch.float32) if data.is_floating_point() else torch.float64)
-    return as_operand(data, name, columns)
-
-
-def _features(data: Data, name: str, columns: Columns = None, width: int | None = None) -> Tensor:
-    if not is_traced():
-        return as_features(data, name, columns=columns, width=width)
-    rows = _unchecked(data, name, columns)
-    rows = rows[:, None] if rows.ndim == 1 else rows
-    if width is not None and rows.shape[1] != width:
-        raise ValueError(f"{name} has {rows.shape[1]} features (columns), but {width} are expected")
-    return rows
 
 
 def _labels(data: Data, rows: Tensor, name: str = "y") -> Tensor:
     if not is_traced():
         return as_labels(data, rows, name)
-    labels = _unchecked(data, name)
+    labels = unchecked(data, name)
     if labels.ndim not in (1, 2) or labels.shape[0] != rows.shape[0]:
         raise ValueError(f"{name} must have one row for each row of x, not shape {tuple(labels.shape)}")
     return labels.to(rows.device, torch.float64)
@@ -175,9 +158,9 @@ def _weights(data: Data, rows: Tensor, size: int) -> Tensor:
 
 def _queries(query: Data, batch: tuple[int, ...], columns: Columns, width: int) -> Tensor:
     if not batch or _dimensions(query) <= 2:
-        return _features(query, "x_query", columns, width).expand(math.prod(batch), -1, -1)
+        return as_queries(query, "x_query", columns=columns, width=width).expand(math.prod(batch), -1, -1)
     leading = (*batch, query.shape[-2])
-    rows = _features(_stacked(query, "x_query", leading), "x_query", columns, width)
+    rows = as_queries(_stacked(query, "x_query", leading), "x_query", columns=columns, width=width)
     return rows.unflatten(0, (math.prod(batch), leading[-1]))
 
 

@@ -156,7 +156,11 @@ class RadialEntries(Entries):
         cusp = not self.profile.smooth and self.working_dtype == torch.float64
         if cusp or self.radius > LARGEST_PRODUCT_NORM[torch.float64]:
             squared = subtract_near_pairs(squared, a, b)
-        return self.profile(squared.to(self.working_dtype), Pairs(a, b))
+        squared = squared.to(self.working_dtype)
+        values = self.profile(squared, Pairs(a, b))
+        if squared.requires_grad and self.profile.root and self.profile.smooth:  # the root hides the slope at 0
+            values = values + self.profile.slope.coefficients[0] * squared.where(squared == 0, 0)
+        return values
 
     def tile(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
         if self.factors is None:

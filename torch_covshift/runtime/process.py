@@ -34,6 +34,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def forward_mode() -> Any:
+    """A block with forward derivatives on. torch turns them off in a ``jvp`` rule, and a second one would then be 0."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
 def break_graph(reason: str) -> None:
     """End the graph that ``torch.compile`` is tracing. With ``fullgraph=True``, it fails and gives the reason."""
     torch._dynamo.graph_break(msg=reason)

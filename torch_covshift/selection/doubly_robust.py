@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_features, as_labels, as_penalties, column_names, like_input, require_same_order
+from ..inputs import Columns, Data, as_labels, as_penalties, column_names, like_input, require_same_order
+from ..kernels.base import as_kernel
+from ..kernels.median import set_medians
 from ..operators import kernel_operator
+from ..queries import as_queries, row_wise
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..runtime.precision import full_precision
 from ..solvers import Cholesky, ConjugateGradient
+from ..solvers.problem import expansion
 from ..state import Model, frozen_copy, saved_as
 from .sizes import sizes_for
 from .validation import group_count, held_together, labelled_rows, make_splits, target_rows, usable_weights
@@ -37,19 +41,32 @@ class DoublyRobustPath(Model[DoublyRobustFit]):
     def penalties(self) -> tuple[float, ...]:
         return self.state.path.penalties
 
-    @full_precision()
     def forward(self, x: Data) -> Tensor:
-        state = self.state
-        given = as_features(x, columns=state.columns, width=state.x.shape[1])
-        rows = given.to(state.x)
-        pilot, explained = state.path(rows).chunk(2, -1)
-        correction = kernel_operator(state.kernel, rows, state.x) @ state.pulls - explained
-        values = pilot + correction / rows.new_tensor(self.penalties)[:, None, None]
-        return (values if state.label_shape else values[..., 0]).to(given.dtype)
+        """Predictions (penalties, q) or (penalties, q, k), differentiable in x.
+
+        Args:
+            x: (q, d) rows.
+        """
+        return row_wise(self._predictions, x, self.state.x.shape[1], dim=1)
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
+        """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise.
+
+        Args:
+            x: (q, d) rows.
+        """
         return like_input(self(x), x)
+
+    @full_precision()
+    def _predictions(self, x: Data) -> Tensor:
+        state = self.state
+        given = as_queries(x, columns=state.columns, width=state.x.shape[1])
+        rows = given.to(state.x)
+        pilot, explained = state.path(rows).chunk(2, -1)
+        correction = expansion(state.kernel, rows, state.x, state.pulls, rows.dtype) - explained
+        values = pilot + correction / rows.new_tensor(self.penalties)[:, None, None]
+        return (values if state.label_shape else values[..., 0]).to(given.dtype)
 
 
 @torch.no_grad()
@@ -78,7 +95,7 @@ def doubly_robust_path(
     label_shape, columns = tuple(as_labels(y, rows).shape[1:]), column_names(x)
     rows, target = rows.double(), target_rows(x_target, rows, columns).double()
     weights, penalties = usable_weights(weights, rows, "weights"), as_penalties(penalties)
-    kernel, pilot = frozen_copy(kernel, rows.device), copy.deepcopy(pilot)
+    kernel, pilot = set_medians(frozen_copy(as_kernel(kernel), rows.device), target), copy.deepcopy(pilot)
     residuals, imputed = torch.empty_like(labels), labels.new_zeros(len(target), labels.shape[1])
     groups = held_together(rows, labels, groups)
     splits = make_splits(groups, min(folds, group_count(groups)), seed)

@@ -13,6 +13,7 @@ from ..kernels.pairs import Pairs
 from ..operators import build_operator
 from ..rows import Batch, Rows
 from ..runtime.memory import require_memory
+from ..runtime.process import is_traced
 from ..state import saved_as
 from .probes import LabelledSample, Probes
 
@@ -106,17 +107,20 @@ class Solution:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) to (q, p, k) in float64, differentiable in x."""
-        coefficients = self.coefficients.flatten(1)
-        if torch.compiler.is_compiling():
-            values = Pairs(x.double(), self.centers.double()).evaluate(self.kernel) @ coefficients
-        else:
-            dtype = torch.promote_types(x.dtype, self.dtype)
-            values = build_operator(self.kernel, x, self.centers, dtype).apply(coefficients)
+        dtype = torch.promote_types(x.dtype, self.dtype)
+        values = expansion(self.kernel, x, self.centers, self.coefficients.flatten(1), dtype)
         return values.unflatten(1, self.intercepts.shape) + self.intercepts
 
     def following(self, history: tuple[float, ...]) -> Self:
         """With the iterations of an earlier solve, from which this one started, before its own."""
         return replace(self, history=history + self.history, iterations=len(history) + self.iterations)
+
+
+def expansion(kernel: nn.Module, x: Tensor, centers: Tensor, coefficients: Tensor, dtype: torch.dtype) -> Tensor:
+    """kernel(x, centers) @ coefficients in float64: matrix-free in ``dtype``, or densely for torch to trace."""
+    if is_traced():
+        return Pairs(x.double(), centers.double()).evaluate(kernel) @ coefficients
+    return build_operator(kernel, x, centers, dtype).apply(coefficients)
 
 
 def relative_residual(residual: Tensor, rhs: Tensor) -> float:
