@@ -224,6 +224,8 @@ def test_nested_columns_are_refused(library):
         (lambda k: f"{k},5", "numbers as text"),
         (lambda k: f"${k},000.00", "numbers as text"),
         (lambda k: f"{k}%", "numbers as text"),
+        (lambda k: f"{k}.5 kg", "numbers as text"),
+        (lambda k: f"Mar {k % 28 + 1}, {2000 + k}", "dates as text"),
         (lambda k: f"{k % 28 + 1}/{k % 12 + 1}/2020", "dates as text"),
     ],
 )

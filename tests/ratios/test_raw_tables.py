@@ -145,6 +145,12 @@ def test_new_units_of_named_groups_are_no_shift():
     assert np.abs(values(Classifier().fit(**tables), source, target) - 1).max() < 0.5
 
 
+def test_a_few_target_rows_with_rare_levels_raise_no_alarm():
+    source = table(1000, 0, schools=800)
+    target = table(100, 1, schools=800)
+    assert diagnose(source=source, target=target[~target.school.isin(source.school)][:5]).without_overlap == ()
+
+
 def test_copies_with_unseen_levels_are_merged():
     source, target = table(500, 0), pd.concat([table(20, 1)] * 50)
     assert diagnose(source=source, target=target).shifted == ()
@@ -170,7 +176,10 @@ def test_a_category_matches_scipy(seed):
     counts = np.array([[(part == town).sum() for town in TOWNS] for part in (source, target)])
     old, new = counts / [[400], [300]]
     (found,) = diagnose(source=source, target=target).features
-    assert found.distance == pytest.approx(np.abs(new - old).sum() / 2)
+    by_chance = np.abs(random.multinomial(400, OLD, 2000) / 400 - random.multinomial(300, OLD, 2000) / 300).sum(1) / 2
+    assert found.distance**2 == pytest.approx(
+        max(0, (np.abs(new - old).sum() / 2) ** 2 - by_chance.mean() ** 2), abs=5e-4
+    )
     assert found.p_value == pytest.approx(min(1, 2 * chi2_contingency(counts).pvalue), rel=0.05)
     most = list(TOWNS).index(found.level)
     assert abs(new - old)[most] == pytest.approx(abs(new - old).max())

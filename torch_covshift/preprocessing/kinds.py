@@ -18,9 +18,12 @@ _ID_NAME = re.compile(
     # What pandas, R, Arrow and spreadsheets call a row number.
     r"|(?i:|index|row|row[\W_]?(names?|number|no|nr)|unnamed: \d+|__index_level_\d+__)"
 )
-_NUMBER = re.compile(r"[-+(]?[$€£]? ?-?(\d*|\d{1,3}([,.'\s]\d{3})+)[.,]?\d+([eE][-+]?\d+)?\s?[%€)]?")
+_NUMBER = re.compile(r"[-+(]?[$€£]? ?-?(\d*|\d{1,3}([,.'\s]\d{3})+)[.,]?\d+([eE][-+]?\d+)?(\s?[%€)]| [a-z°]{1,6})?")
 _CODE = re.compile(r"\d+(\.0)?")
-_DATE = re.compile(r"(\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ](\d\d|\d{4})|\d{4}[-/.]\d{1,2}[-/.]\d{1,2})([T ].*)?")
+_DATE = re.compile(
+    r"(\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ](\d\d|\d{4})"
+    r"|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|[A-Za-z]{3,9} \d{1,2}, \d{4})([T ].*)?"
+)
 
 
 def is_id_name(name: str) -> bool:
@@ -46,8 +49,11 @@ def refuse_misread(values: Values, levels: list[str], name: str) -> None:
     levels = levels[:: len(levels) // _EXAMINED + 1]
     numbers = [level for level in levels if _NUMBER.fullmatch(level)]
     words = len(levels) - len(numbers)
-    codes = all(map(_CODE.fullmatch, numbers)) and (not words or len(set(map(len, numbers))) == 1)
-    if words <= _MOST_PLACEHOLDERS and not codes:
+    if all(map(_CODE.fullmatch, numbers)):
+        measured = 0 < words <= _MOST_PLACEHOLDERS and len(set(map(len, numbers))) > 1
+    else:
+        measured = words <= _MOST_PLACEHOLDERS or len(numbers) > NEARLY_ALL * len(levels)
+    if measured:
         what, fix = "numbers", "convert it, as with read_csv's na_values, decimal and thousands"
     elif sum(_DATE.fullmatch(level) is not None for level in levels) > NEARLY_ALL * len(levels):
         what, fix = "dates", "parse it, as with pandas.to_datetime and a format"

@@ -73,7 +73,7 @@ def by_distance(samples: Samples, side: int) -> Tensor | None:
     """
     from scipy.cluster.hierarchy import fcluster, linkage
 
-    few = list(samples.at_most(SURVEY_ROWS))
+    few = list(samples.surveyed(SURVEY_ROWS))
     count = len(few[side])
     pooled = samples.units(torch.cat([few[side].rows, few[1 - side].rows])).float()
     if not _clustered(pooled, count):

@@ -37,12 +37,13 @@ class Diagnostics:
 
     @property
     def shifted(self) -> tuple[str, ...]:
-        """The features whose distribution changed, most changed first."""
+        """The columns whose distribution changed, most changed first."""
         ordered = sorted(self.features, key=lambda feature: -feature.distance)
         return tuple(feature.name for feature in ordered if feature.p_value < FALSE_ALARMS)
 
     @property
     def poor_overlap(self) -> bool:
+        """Whether the source covers under 75% of the target."""
         return Overlap(self.overlap, self.without_overlap).poor
 
     def warn(self) -> None:
@@ -126,7 +127,7 @@ def diagnose_reading(reading: Reading, weights: Data = None, threshold: float | 
     size = float(products.sum() ** 2 / products.square().sum()) if ratios.any() else 0.0
     return Diagnostics(
         source_rows=count,
-        target_rows=reading.target_rows,
+        target_rows=len(reading.target_places),
         effective_sample_size=size,
         max_ratio=float(relative.max() / mean) if size else math.inf,
         second_moment=float(samples.source.mean(relative.square()) / mean**2) if size else math.inf,

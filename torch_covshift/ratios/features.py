@@ -67,15 +67,17 @@ class Features:
         return self.encoding.roles + ("level",) * len(self.bucket_owners)
 
     def __call__(self, cells: Tensor) -> Tensor:
-        return torch.cat([self.encoded(cells), self.indicators(cells)], 1)
+        return self.with_indicators([self.encoded(cells)], cells)
 
     def encoded(self, cells: Tensor) -> Tensor:
         """An ordered level that the source lacks counts as its neighbour, to keep its ratio finite."""
         between = (self.encoding.sizes > 0) & (cells != UNSEEN)
         return self.encoding(cells.floor().clamp_min(0).where(between, cells) if between.any() else cells)
 
-    def indicators(self, cells: Tensor) -> Tensor:
+    def with_indicators(self, parts: list[Tensor], cells: Tensor) -> Tensor:
+        """The ``parts`` of the encoding and the indicators side by side, with no second copy of those."""
         codes = cells[:, self.categories]
         offsets = (codes - self.sizes).where(codes != UNSEEN, 1).nan_to_num(0).long()
-        indicators = cells.new_zeros(len(cells), len(self.bucket_owners))
-        return indicators.scatter_(1, self.buckets[self.gap_places + offsets], 1)
+        zeros = cells.new_zeros(1, 1).expand(len(cells), len(self.bucket_owners))
+        features = torch.cat([*parts, zeros], 1)
+        return features.scatter_(1, len(self.encoding.roles) + self.buckets[self.gap_places + offsets], 1)

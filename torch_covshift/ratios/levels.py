@@ -46,6 +46,11 @@ class Side:
         keys, places = np.unique(self.groups * len(self.shares) + self.codes, return_inverse=True)
         return keys % len(self.shares), np.bincount(places, mass)
 
+    def row_shares(self, buckets: np.ndarray) -> np.ndarray:
+        """The share of all the weight that a typical row of each bucket has, given a bucket for each code."""
+        mass, places, count = self.weights / self.weights.sum(), buckets[self.codes], buckets.max() + 1
+        return np.bincount(places, mass**2, count) / np.bincount(places, mass, count).clip(1e-300)
+
     def independent_rows(self) -> float:
         """The effective sample size over the levels' mean design effect (Rao and Scott, 1981)."""
         (levels, mass), size = self.pairs(), self.weights.sum()
@@ -114,7 +119,8 @@ class Tally:
     def test(self) -> tuple[np.ndarray, float, float]:
         """The buckets that hold enough rows to compare; the total variation between the samples; its p-value.
 
-        That is the smaller, doubled, of Pearson's chi-squared test and the test of new levels.
+        What chance adds to the total variation, 0.2 for 150 levels in 1,000 rows, is taken off its square. The
+        p-value is the smaller, doubled, of Pearson's chi-squared test and the test of new levels.
         """
         from scipy.special import chdtrc, ndtr
 
@@ -122,23 +128,29 @@ class Tally:
         least = LEAST_ROWS / min(n, m)
         tested = self.buckets(least, pooled_share=least)
         p, q = (np.bincount(tested, side.shares) for side in (self.source, self.target))
-        statistic = ((p - q) ** 2 / ((n * p + m * q) / (n + m))).sum() / (1 / n + 1 / m)
+        noise = np.maximum(1 / n, self.source.row_shares(tested)) + np.maximum(1 / m, self.target.row_shares(tested))
+        statistic = ((p - q) ** 2 / (noise * (n * p + m * q) / (n + m))).sum()
         chance = min(chdtrc(len(p) - 1, statistic) if len(p) > 1 else 1, ndtr(-self._by_chance[1]))
         shown = self.buckets(least)
-        distance = np.abs(np.bincount(shown, self.source.shares - self.target.shares)).sum() / 2
-        return shown, max(float(distance), self.novel), min(1.0, 2 * float(chance))
+        variation = np.abs(np.bincount(shown, self.source.shares - self.target.shares)).sum() / 2
+        shares = np.bincount(shown, self.pooled_shares).clip(0, 1)
+        by_chance = np.sqrt(shares * (1 - shares) * (1 / n + 1 / m) / (2 * math.pi)).sum()
+        distance = math.sqrt(max(0, variation**2 - by_chance**2))
+        return shown, max(distance, self.novel), min(1.0, 2 * float(chance))
 
     @cached_property
     def _by_chance(self) -> tuple[float, float]:
-        return self._excess(self.source.pairs()[0], self.source.group_count, self.target.group_count)
+        n, m = (min(side.group_count, side.weights.sum()) for side in (self.source, self.target))
+        return self._excess(self.source.pairs()[0], n, m)
 
-    def _excess(self, levels: np.ndarray, n: int, m: int) -> tuple[float, float]:
+    def _excess(self, levels: np.ndarray, n: float, m: float) -> tuple[float, float]:
         """The unseen share that chance gives, and how many deviations the target's is above it.
 
         ``levels`` lists each level once for each of the n independent units that has it. The arcsine steadies a
-        share's variance, which for Good and Turing's estimate is at most twice the binomial one.
+        share's variance, which for Good and Turing's estimate is at most twice the binomial one. Each share gives up
+        half a unit, since the arcsine is too steep near 0 and 1.
         """
         once = np.bincount(levels, minlength=len(self.source.shares)) == 1
         chance = min(1.0, float(self.source.shares[once].sum()))
-        gap = math.asin(math.sqrt(self.unseen)) - math.asin(math.sqrt(chance))
+        gap = math.asin(math.sqrt(max(0, self.unseen - 0.5 / m))) - math.asin(math.sqrt(min(1, chance + 0.5 / n)))
         return chance, 2 * gap / math.sqrt(2 / n + 1 / m)

@@ -12,7 +12,7 @@ from ..preprocessing.schema import Column
 from ..state import saved_as
 from .levels import Tally
 from .reading import Reading
-from .samples import Samples, blocks
+from .samples import Sample, Samples, blocks
 
 FALSE_ALARMS = 0.01  # the chance of naming any column when none has shifted
 
@@ -28,7 +28,7 @@ class FeatureShift:
     Args:
         name: the column's.
         distance: from 0 to 1. Kolmogorov and Smirnov's, with a gap as the lowest value. For a category it is the
-            total variation, with rare levels pooled, or the share of levels that are new beyond chance.
+            total variation beyond chance, with rare levels pooled, or the share of new levels if that is larger.
         p_value: of that distance, times the number of columns.
         mean_shift: target mean less source mean, in deviations of both samples together; 0 for a category.
         spread_ratio: target deviation over source deviation; 1 for a category.
@@ -85,23 +85,29 @@ def marginal_tests(samples: Samples) -> tuple[Tensor, Tensor]:
 
     Each sample counts for its effective size, divided by the design effect of its groups on the feature's ranks.
     """
-    values, functions, sizes = [], [], []
+    distances, p_values = zip(*map(_marginal_tests, samples.strips()))
+    return torch.cat(distances), torch.cat(p_values)
+
+
+def _marginal_tests(samples: Samples) -> tuple[Tensor, Tensor]:
+    source, target = samples
+    values, order = torch.cat([source.rows.T, target.rows.T], 1).sort(1)
+    steps = torch.cat([source.weights / source.weights.sum(), -target.weights / target.weights.sum()])
+    # The distribution functions are compared after the last of each run of equal values.
+    gaps = steps[order].cumsum(1)[:, :-1].where(values[:, 1:] != values[:, :-1], 0)
+    distance = gaps.abs().amax(1)
+    noise = torch.zeros_like(distance)
     for sample in samples:
-        columns = sample.rows.T.contiguous()
-        ordered, order = columns.sort(1)
-        size = sample.weights.sum()
-        values.append(ordered)
-        functions.append(pad(sample.weights[order].cumsum(1) / size, (1, 0)))
-        if sample.groups is not None:
-            size = size / sample.design_effects(functions[-1].gather(1, torch.searchsorted(ordered, columns)).T)
-        sizes.append(size)
+        effects = 1 if sample.groups is None else sample.design_effects(_ranks(sample))
+        noise += effects / sample.weights.sum()
+    return distance, (2 * torch.exp(-2 * distance**2 / noise)).clamp_max(1)
 
-    def heights(side: int, right: bool) -> Tensor:
-        return functions[side].gather(1, torch.searchsorted(values[side], values[0], right=right))
 
-    # The gap is largest just at, or just before, a source value.
-    distance = torch.cat([heights(0, right) - heights(1, right) for right in (False, True)], 1).abs().amax(1)
-    return distance, (2 * torch.exp(-2 * distance**2 / (1 / sizes[0] + 1 / sizes[1]))).clamp_max(1)
+def _ranks(sample: Sample) -> Tensor:
+    """(n, d): the weight of the rows with a lower value."""
+    columns = sample.rows.T.contiguous()
+    ordered, order = columns.sort(1)
+    return pad(sample.weights[order].cumsum(1), (1, 0)).gather(1, torch.searchsorted(ordered, columns)).T
 
 
 def _number_table(samples: Samples, gaps: list[Tensor] | None, products: Tensor) -> Tensor:
@@ -109,7 +115,7 @@ def _number_table(samples: Samples, gaps: list[Tensor] | None, products: Tensor)
     source, target = samples
     if gaps is not None:
         source, target = (replace(each, rows=each.rows.masked_fill(gap, -math.inf)) for each, gap in zip(samples, gaps))
-    tests = marginal_tests(replace(samples, source=source, target=target).at_most(_ROWS))
+    tests = marginal_tests(replace(samples, source=source, target=target).surveyed(_ROWS))
     means, variances, missing = _moments(samples, source.rows, torch.stack([source.weights, products]))
     (new_mean,), (new_variance,), (new_missing,) = _moments(samples, target.rows, target.weights[None])
     # Without values in a sample, the gaps alone tell the story.

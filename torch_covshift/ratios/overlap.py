@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import OverlapWarning
 from .levels import Tally
-from .samples import Samples
+from .samples import Samples, survey_size
 
 POOR = 0.75  # the share of covered target rows below which the overlap is poor
 
@@ -51,8 +51,9 @@ def listed(names: tuple[str, ...]) -> str:
 
 def measure_overlap(samples: Samples, tallies: dict[int, Tally], names: tuple[str, ...]) -> Overlap:
     """From the features of both samples, and the tallies of some of the columns, which have these ``names``."""
-    samples = samples.only("number", "gap", "level")  # a date that is covered has its season covered too
-    few, numbers = samples.at_most(_ROWS), samples.only("number").at_most(_ROWS)
+    size = survey_size(_ROWS, len(samples.roles))
+    few = samples.at_most(size).only("number", "gap", "level")  # a date that is covered has its season covered too
+    numbers = few.only("number")
     covered = torch.ones_like(few.target.weights)  # the chance of it, for each row
     shares, lacking = [0.0] * len(names), set()
     if numbers.roles:
@@ -61,7 +62,7 @@ def measure_overlap(samples: Samples, tallies: dict[int, Tally], names: tuple[st
         lacking = set(numbers.owners[is_lacking].tolist())
         for column, share in zip(numbers.owners.tolist(), few.target.mean(outside.T.double()).tolist()):
             shares[column] = share
-    kept = samples.random_rows(_ROWS)[1].cpu().numpy()
+    kept = samples.random_rows(size)[1].cpu().numpy()
     for column, tally in tallies.items():
         shares[column] += tally.unseen
         if tally.novel > _RAREST:
@@ -78,11 +79,15 @@ def measure_overlap(samples: Samples, tallies: dict[int, Tally], names: tuple[st
 
 def far_values(samples: Samples) -> tuple[Tensor, Tensor]:
     """Which target values (d, m) are far from every source value, and which features (d,) have too many of them."""
-    few = samples.at_most(_ROWS)
-    source, target = (samples.units(sample.rows) for sample in few)
+    deviations = 4 + math.sqrt(2 * math.log(len(samples.roles)))  # the largest of many shares is high by chance
+    outside, lacking = zip(*(_far_values(strip, deviations) for strip in samples.surveyed(_ROWS).strips()))
+    return torch.cat(outside), torch.cat(lacking)
+
+
+def _far_values(few: Samples, deviations: float) -> tuple[Tensor, Tensor]:
+    source, target = (few.units(sample.rows) for sample in few)
     distances, own_distances, levels = _gaps(source.T.contiguous(), target.T.contiguous(), few.source.codes)
     n, m = (sample.group_count for sample in few)
-    deviations = 4 + math.sqrt(2 * math.log(len(levels)))  # the largest of many shares is high by chance
 
     def excess(gap: float) -> Tensor:
         """(d,): by how much more of the target than of the source is this far out, or 0 if chance can explain it."""

@@ -60,7 +60,7 @@ def project(samples: Samples, seed: int) -> tuple[Projection, Samples]:
     gains = (deviations * deviations.mean()).rsqrt()
     sizes = _sizes(u)
     size = float(sizes.mean()), float(sizes.std(correction=0)) + 1e-6
-    projection = Projection(_shifted_features(samples.at_most(_SCREENED_ROWS, seed)), centre, axes * gains, size)
+    projection = Projection(_shifted_features(samples.surveyed(_SCREENED_ROWS)), centre, axes * gains, size)
     rows = [torch.cat([projection(samples.units(part)) for part in blocks(each.rows, len(centre))]) for each in samples]
     if found := _remaining_difference(samples, projection, axes, seed):
         direction, values = found

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from ..inputs import Columns, Data, as_groups, as_weights, column_names, require_same_order
-from ..preprocessing.scaling import Scaling, keep_units, pooled_scaling
+from ..preprocessing.scaling import keep_units, pooled_scaling
 from ..preprocessing.schema import UNSEEN, Column, Schema, column_count
 from ..runtime.precision import full_precision
-from ..runtime.randomness import random_stream
 from .clusters import by_constant_features, by_distance, with_groups
 from .features import Features
 from .levels import Tally
 from .overlap import Overlap, measure_overlap
-from .samples import Sample, Samples
+from .samples import Sample, Samples, joined_units
 from .ties import without_copies, without_fine_differences
 
 Ignore = str | int | Iterable[str | int]
@@ -40,7 +39,7 @@ class Reading:
     source: Tensor  # (n, used columns): the cells as given
     weights: Tensor  # (n,), as given
     places: Tensor  # for each source row of positive weight, its row in the samples, where copies are merged
-    target_rows: int
+    target_places: Tensor  # the same for each target row
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -118,7 +117,7 @@ def read_cells(
         samples = _with_dependence(first, second)
     else:
         features, samples, tallies = _encoded(first, second, columns)
-    return Reading(schema, used, features, samples, cells, tallies, given, weights, places, len(z))
+    return Reading(schema, used, features, samples, cells, tallies, given, weights, *places)
 
 
 def used_cells(cells: Tensor, used: tuple[bool, ...]) -> Tensor:
@@ -160,11 +159,12 @@ def _in_one_precision(x: Tensor, z: Tensor, columns: tuple[Column, ...]) -> tupl
 
 def _with_dependence(source: Sample, target: Sample) -> Samples:
     """Samples of plain numbers, with their units and the groups that they show."""
-    if source.rows.shape[1] == 0:
-        return Samples.of_numbers(source, target, keep_units(source.rows))
-    random = random_stream(0, "subsample")
-    units = pooled_scaling(*(sample.at_most(_SUMMARY_ROWS, random).rows for sample in (source, target)))
-    samples = with_groups(Samples.of_numbers(source, target, units), by_constant_features)
+    samples = Samples.of_numbers(source, target, keep_units(source.rows))
+    if not samples.roles:
+        return samples
+    strips = samples.surveyed(_SUMMARY_ROWS).strips()
+    units = joined_units(pooled_scaling(strip.source.rows, strip.target.rows) for strip in strips)
+    samples = with_groups(replace(samples, units=units), by_constant_features)
     return with_groups(without_fine_differences(samples), by_distance)
 
 
@@ -183,16 +183,10 @@ def _encoded(source: Sample, target: Sample, columns: tuple[Column, ...]) -> tup
     }
     features = features.with_levels({j: tally for j, tally in tallies.items() if columns[j].kind == "category"})
     first, second = (
-        replace(sample, rows=torch.cat([scaled.rows, rest[:, count:], features.indicators(sample.rows)], 1))
+        replace(sample, rows=features.with_indicators([scaled.rows, rest[:, count:]], sample.rows))
         for sample, scaled, rest in zip((source, target), plain, encoded)
     )
-    units = _with_fixed_units(plain.units, first.rows[:, count:])
+    # Indicators and waves are not standardised, which would put the rows of a rare level far from all others.
+    fixed = keep_units(first.rows[:, count:])
+    units = joined_units([plain.units, replace(fixed, gain=fixed.gain * _INDICATOR_GAIN)])
     return features, Samples(first, second, units, features.owners, features.roles), tallies
-
-
-def _with_fixed_units(units: Scaling, others: Tensor) -> Scaling:
-    """Indicators and waves are not standardised, which would put the rows of a rare level far from all others."""
-    plain = keep_units(others)
-    own = plain.centre, plain.gain * _INDICATOR_GAIN, plain.low, plain.high
-    centre, gain, low, high = map(torch.cat, zip((units.centre, units.gain, units.low, units.high), own))
-    return Scaling(centre, gain, low, high, None)

@@ -1,7 +1,7 @@
 """A source and a target sample, with what is known of how their rows depend on one another."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,6 +17,9 @@ FOLDS = 5
 
 _FEW_GROUPS = 30  # evidence from this many groups has tails so much heavier than normal that it counts half
 _BLOCK_VALUES = 2**21
+_SURVEY_VALUES = 2**22  # of each sample, for a look at every feature
+_LEAST_SURVEY = 2_000  # rows
+_CACHED_VALUES = 2**18
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,14 @@ class Samples:
     def only(self, *roles: str) -> Self:
         """With just the features that have these roles."""
         kept = [index for index, role in enumerate(self.roles) if role in roles]
-        if len(kept) == len(self.roles):
-            return self
+        return self if len(kept) == len(self.roles) else self._with_features(kept)
+
+    def strips(self) -> Iterator[Self]:
+        """A few features at a time, for work on single features that is then done within the cache."""
+        step, width = max(8, _CACHED_VALUES // sum(map(len, self))), len(self.roles)
+        return (self._with_features(list(range(start, min(width, start + step)))) for start in range(0, width, step))
+
+    def _with_features(self, kept: list[int]) -> Self:
         source, target = (replace(sample, rows=sample.rows[:, kept]) for sample in self)
         units = self.units
         units = Scaling(units.centre[kept], units.gain[kept], units.low[kept], units.high[kept], None)
@@ -139,10 +148,24 @@ class Samples:
         )
         return replace(self, source=source, target=target)
 
+    def surveyed(self, size: int) -> Self:
+        """`at_most`, with fewer rows if the features are very many."""
+        return self.at_most(survey_size(size, len(self.roles)))
+
     def random_rows(self, size: int, seed: int = 0) -> list[Tensor]:
         """The numbers of the rows that `at_most` takes from each."""
         random = random_stream(seed, "subsample")
         return [subsample(torch.arange(len(each), device=each.rows.device), size, random) for each in self]
+
+
+def joined_units(parts: Iterable[Scaling]) -> Scaling:
+    """For the columns of all the parts side by side."""
+    centre, gain, low, high = map(torch.cat, zip(*((each.centre, each.gain, each.low, each.high) for each in parts)))
+    return Scaling(centre, gain, low, high, None)
+
+
+def survey_size(rows: int, width: int) -> int:
+    return min(rows, max(_LEAST_SURVEY, _SURVEY_VALUES // max(1, width)))
 
 
 def totals(values: Tensor, codes: Tensor, count: int) -> Tensor:

@@ -60,8 +60,8 @@ class Ties:
         return runs >= max(3, 2 * targets * (1 - targets / len(in_target)) / 3)
 
 
-def without_copies(source: Sample, target: Sample, blurred: list[int]) -> tuple[Sample, Sample, Tensor]:
-    """Both samples with each set of copies as one row of their total weight, and the new place of each source row.
+def without_copies(source: Sample, target: Sample, blurred: list[int]) -> tuple[Sample, Sample, list[Tensor]]:
+    """Both samples with each set of copies as one row of their total weight, and the new place of each one's rows.
 
     In the ``blurred`` columns the target's new levels all look alike, so its copies must show without those too.
     """
@@ -70,12 +70,11 @@ def without_copies(source: Sample, target: Sample, blurred: list[int]) -> tuple[
     if in_target and blurred:
         index = torch.tensor(blurred, device=source.rows.device)
         in_target = _have_copies(*(fingerprints(each.rows.index_fill(1, index, 0)) for each in (source, target)))[1]
-    places = numbered(keys[0]) if in_source else torch.arange(len(source), device=source.rows.device)
-    return (
-        _merged(source, places) if in_source else source,
-        _merged(target, numbered(keys[1])) if in_target else target,
-        places,
-    )
+    merged, places = [], []
+    for sample, key, has_copies in zip((source, target), keys, (in_source, in_target)):
+        places.append(numbered(key) if has_copies else torch.arange(len(sample), device=key.device))
+        merged.append(_merged(sample, places[-1]) if has_copies else sample)
+    return merged[0], merged[1], places
 
 
 def _have_copies(source_keys: Tensor, target_keys: Tensor) -> list[bool]:
@@ -92,13 +91,14 @@ def _merged(sample: Sample, copies: Tensor) -> Sample:
 
 def tied_columns(samples: Samples, side: int) -> Iterator[tuple[int, Ties]]:
     """The columns in which the source (0) or the target (1) repeats values of its own, among the other's values."""
-    source, target = (sample.rows for sample in samples.at_most(SURVEY_ROWS))
+    source, target = (sample.rows for sample in samples.surveyed(SURVEY_ROWS))
     own, other = (target, source) if side else (source, target)
     # A few values of each column rule out most columns, without sorting them.
-    probes = own[:: math.ceil(len(own) / _PROBES), None]
-    private = ((own == probes).sum(1, dtype=torch.int16) > 1) & (other != probes).all(1)
-    candidates = private.double().mean(0) > 1 / 3
-    for column in candidates.nonzero()[:, 0].tolist():
+    probes = own[:: math.ceil(len(own) / _PROBES)]
+    repeated = torch.stack([(own == probe).sum(0, dtype=torch.int16) > 1 for probe in probes])
+    columns = (repeated.double().mean(0) > 1 / 3).nonzero()[:, 0]
+    private = repeated[:, columns] & (other[:, columns] != probes[:, None, columns]).all(1)
+    for column in columns[private.double().mean(0) > 1 / 3].tolist():
         ties = Ties.of(source[:, column], target[:, column])
         if ties.made()[side] and ties.interleaved():
             yield column, ties
