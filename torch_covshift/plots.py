@@ -17,6 +17,7 @@ _DECADES = 6  # of ratios shown; smaller ones join the first bar
 
 def weights(model: ShiftRegressor, ax: Any = None) -> Any:
     """A histogram of the likelihood ratio at the source rows, with the truncation level."""
+    model = _unwrapped(model)
     ratios, diagnostics = model.ratios.cpu().numpy(), model.report.shift
     ax = _axes(ax, "Ratios at the source rows", "q / p", "source rows")
     top = max(ratios.max(), 1e-30)
@@ -33,7 +34,7 @@ def weights(model: ShiftRegressor, ax: Any = None) -> Any:
 
 def shift(model: ShiftRegressor, ax: Any = None) -> Any:
     """The Kolmogorov-Smirnov distance between source and target for the features that moved most."""
-    diagnostics = model.report.shift
+    diagnostics = _unwrapped(model).report.shift
     if diagnostics is None:
         raise ValueError("model was fitted without x_target, so it has no shift to draw")
     ax = _axes(ax, "Shift per feature", "largest gap between the distribution functions", "")
@@ -53,7 +54,7 @@ def shift(model: ShiftRegressor, ax: Any = None) -> Any:
 
 def selection(model: ShiftRegressor, ax: Any = None) -> Any:
     """Each kernel's estimated target risk against the penalty, with a dot at the one chosen."""
-    kernels = model.report.kernels
+    kernels = _unwrapped(model).report.kernels
     ax = _axes(ax, "Choice of the penalty", "penalty", "estimated target risk / label variance")
     for kernel in kernels:
         label = textwrap.fill(f"{kernel.share:.0%} {kernel.name}", 42)
@@ -71,6 +72,7 @@ def intervals(
 
     The share covered is that of the finite intervals alone.
     """
+    model = _unwrapped(model)
     require_same_order(x, y)
     parts = [torch.as_tensor(part, device="cpu") for part in (model.predict(x), *model.interval(x, coverage))]
     if len(parts[0]) == 0:
@@ -108,6 +110,11 @@ def summary(model: ShiftRegressor, x: Data, y: Data = None, coverage: float = 0.
         draw(model, ax)
     intervals(model, x, y, coverage, ax=axes[1, 1])
     return figure
+
+
+def _unwrapped(model: Any) -> Any:
+    """The model itself, or the one that a scikit-learn estimator has fitted."""
+    return getattr(model, "_fitted", model)
 
 
 def _axes(ax: Any, title: str, xlabel: str, ylabel: str) -> Any:
