@@ -90,7 +90,8 @@ def test_arrays_and_lists_may_mix_types():
         np.testing.assert_array_equal(cells(rows), np.delete(CELLS, 4, 1))
     np.testing.assert_array_equal(cells([[1.5, "b"], [2, "a"]]), [[1.5, 1], [2, 0]])
     np.testing.assert_array_equal(cells(np.ma.masked_equal([1, 2], 2)), [[1], [NAN]])
-    np.testing.assert_array_equal(cells(TABLE.town), [[1], [NAN], [0], [1]])
+    for column in (TABLE.town, pd.Categorical(TABLE.town)):
+        np.testing.assert_array_equal(cells(column), [[1], [NAN], [0], [1]])
 
 
 @given(st.lists(st.datetimes(datetime.datetime(1700, 1, 1), datetime.datetime(2200, 1, 1)), min_size=1, max_size=5))

@@ -151,6 +151,17 @@ def test_a_few_target_rows_with_rare_levels_raise_no_alarm():
     assert diagnose(source=source, target=target[~target.school.isin(source.school)][:5]).without_overlap == ()
 
 
+@pytest.mark.parametrize(("column", "value"), [("school", "new"), ("school", None), ("day", None)])
+def test_a_lone_column_of_unseen_values_is_not_one_copied_row(column, value):
+    source = table(200, 0, schools=20)[[column]]
+    assert diagnose(source=source, target=source.assign(**{column: value})).without_overlap == (column,)
+
+
+def test_rare_flags_that_a_small_source_misses_are_no_gap():
+    flags = np.random.default_rng(0).random((2200, 100)) < 0.01
+    assert diagnose(source=flags[:200], target=flags[200:]).without_overlap == ()
+
+
 def test_copies_with_unseen_levels_are_merged():
     source, target = table(500, 0), pd.concat([table(20, 1)] * 50)
     assert diagnose(source=source, target=target).shifted == ()

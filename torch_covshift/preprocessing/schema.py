@@ -219,6 +219,8 @@ def _opened(data: Data, name: str, names: Columns, width: int | None, used: Sequ
         return [data]
     if isinstance(data, list | tuple):
         data = _from_lists(data, name)
+    elif not isinstance(data, Tensor) and hasattr(data, "__array__"):
+        data = np.asanyarray(data)
     if np.ma.isMaskedArray(data):
         data = np.where(np.ma.getmaskarray(data), np.nan if data.dtype.kind in "biuf" else np.array(None), data.data)
     if isinstance(data, np.ndarray) and data.dtype.kind in "OUTMm":

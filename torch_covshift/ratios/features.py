@@ -41,7 +41,7 @@ class Features:
         """With indicators for the frequent levels of each category, by its column, and one for all its other levels.
 
         A level that the source lacks has no finite ratio, so the rarest levels stand for it: enough of them to give
-        it a ratio of about 2 at most. Only where such levels make the overlap poor does nothing stand for them.
+        it a ratio of about 2 at most. None join for that purpose where such levels make the overlap poor.
         """
         if not tallies:
             return self

@@ -20,6 +20,7 @@ _WIDE_GAP = 1.0  # no tail of the source reaches this far, so a few such values 
 _NOTABLE = 0.05  # the share of uncovered target values from which a continuous feature is named
 _RAREST = 0.005  # the same for a discrete one, and beyond the wide gap
 _MOST_LEVELS = 12  # of a discrete feature
+_FALSE_ALARMS = 0.05  # the chance of naming any feature that is constant in the source only by luck
 _MOST_NAMED = 10
 
 
@@ -79,22 +80,26 @@ def measure_overlap(samples: Samples, tallies: dict[int, Tally], names: tuple[st
 
 def far_values(samples: Samples) -> tuple[Tensor, Tensor]:
     """Which target values (d, m) are far from every source value, and which features (d,) have too many of them."""
-    deviations = 4 + math.sqrt(2 * math.log(len(samples.roles)))  # the largest of many shares is high by chance
-    outside, lacking = zip(*(_far_values(strip, deviations) for strip in samples.surveyed(_ROWS).strips()))
+    strips = samples.surveyed(_ROWS).strips()
+    outside, lacking = zip(*(_far_values(strip, len(samples.roles)) for strip in strips))
     return torch.cat(outside), torch.cat(lacking)
 
 
-def _far_values(few: Samples, deviations: float) -> tuple[Tensor, Tensor]:
+def _far_values(few: Samples, width: int) -> tuple[Tensor, Tensor]:
+    """For some of ``width`` features."""
     source, target = (few.units(sample.rows) for sample in few)
     distances, own_distances, levels = _gaps(source.T.contiguous(), target.T.contiguous(), few.source.codes)
     n, m = (sample.group_count for sample in few)
+    deviations = 4 + math.sqrt(2 * math.log(width))  # the largest of many shares is high by chance
 
     def excess(gap: float) -> Tensor:
         """(d,): by how much more of the target than of the source is this far out, or 0 if chance can explain it."""
         by_chance = (own_distances > gap).double().mean(1)
         found = few.target.mean((distances > gap).T.double()) - by_chance
         noise = ((by_chance + 1 / n) * (1 / n + 1 / m)).sqrt()
-        return found.where((found > deviations * noise) | (levels == 1), 0)  # a constant feature needs no test
+        # For a feature that is constant in the source, the chance that all its other values fell to the target.
+        unlikely = (levels == 1) & ((m / (n + m)) ** (found * m) < _FALSE_ALARMS / width)
+        return found.where((found > deviations * noise) | unlikely, 0)
 
     near, far = excess(_GAP), excess(_WIDE_GAP)
     lacking = (near > _NOTABLE) | (far > _RAREST) | ((near > _RAREST) & (levels <= _MOST_LEVELS))

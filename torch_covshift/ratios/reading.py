@@ -108,7 +108,8 @@ def read_cells(
     x, z = _in_one_precision(given, used_cells(target, used).to(given.device), columns)
     first = Sample.of(x, weights, groups)
     first = first if weights.all() else first.take(weights > 0)
-    blurred = [j for j, column in enumerate(columns) if column.has_levels and (z[:, j] == UNSEEN).any()]
+    new_gaps = (z.isnan().any(0) & ~first.rows.isnan().any(0)).tolist()
+    blurred = [j for j, each in enumerate(columns) if new_gaps[j] or (each.has_levels and (z[:, j] == UNSEEN).any())]
     first, second, places = without_copies(first, Sample.of(z, as_weights(None, z), target_groups), blurred)
     cells = first.rows, second.rows
     features = None
@@ -116,7 +117,7 @@ def read_cells(
     if all(column.kind == "number" for column in columns) and not any(part.sum().isnan() for part in cells):
         samples = _with_dependence(first, second)
     else:
-        features, samples, tallies = _encoded(first, second, columns)
+        features, samples, tallies = _encoded(first, second, columns, new_gaps)
     return Reading(schema, used, features, samples, cells, tallies, given, weights, *places)
 
 
@@ -168,14 +169,15 @@ def _with_dependence(source: Sample, target: Sample) -> Samples:
     return with_groups(without_fine_differences(samples), by_distance)
 
 
-def _encoded(source: Sample, target: Sample, columns: tuple[Column, ...]) -> tuple[Features, Samples, dict[int, Tally]]:
+def _encoded(
+    source: Sample, target: Sample, columns: tuple[Column, ...], new_gaps: list[bool]
+) -> tuple[Features, Samples, dict[int, Tally]]:
     """From samples of cells. Only the numbers are searched for groups: the rows of a level are no unit."""
     features = Features.of(columns, source)
     count = features.roles.count("number")
     encoded = [features.encoded(sample.rows) for sample in (source, target)]
     plain = _with_dependence(replace(source, rows=encoded[0][:, :count]), replace(target, rows=encoded[1][:, :count]))
     source, target = replace(plain.source, rows=source.rows), replace(plain.target, rows=target.rows)
-    new_gaps = (target.rows.isnan().any(0) & ~features.encoding.has_gaps).tolist()
     tallies = {
         j: Tally.of(source, target, j, len(column.levels))
         for j, column in enumerate(columns)

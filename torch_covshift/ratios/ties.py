@@ -63,15 +63,17 @@ class Ties:
 def without_copies(source: Sample, target: Sample, blurred: list[int]) -> tuple[Sample, Sample, list[Tensor]]:
     """Both samples with each set of copies as one row of their total weight, and the new place of each one's rows.
 
-    In the ``blurred`` columns the target's new levels all look alike, so its copies must show without those too.
+    In the ``blurred`` columns the target has levels or gaps of its own. Those make ties, or hide the ties between the
+    samples, so copies must also show without them.
     """
     keys = fingerprints(source.rows), fingerprints(target.rows)
-    in_source, in_target = _have_copies(*keys)
-    if in_target and blurred:
+    found = _have_copies(*keys)
+    if any(found) and blurred:
         index = torch.tensor(blurred, device=source.rows.device)
-        in_target = _have_copies(*(fingerprints(each.rows.index_fill(1, index, 0)) for each in (source, target)))[1]
+        without = _have_copies(*(fingerprints(each.rows.index_fill(1, index, 0)) for each in (source, target)))
+        found = [both and other for both, other in zip(found, without)]
     merged, places = [], []
-    for sample, key, has_copies in zip((source, target), keys, (in_source, in_target)):
+    for sample, key, has_copies in zip((source, target), keys, found):
         places.append(numbered(key) if has_copies else torch.arange(len(sample), device=key.device))
         merged.append(_merged(sample, places[-1]) if has_copies else sample)
     return merged[0], merged[1], places
