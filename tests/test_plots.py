@@ -26,7 +26,7 @@ def test_column_names_stay_text(model):
     figure.savefig(io.BytesIO(), format="png")  # the name is no valid formula, so parsing it would raise
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["steady", NAME]
     assert repr(NAME) in str(model.report)
-    assert "steady" not in str(model.report)
+    assert "steady" not in str(model.report).partition("Shifted:")[2]
 
 
 def test_the_pictures_show_the_fit(model):

@@ -107,14 +107,23 @@ def test_forced_solvers(solver):
 
 
 @pytest.mark.parametrize(
-    ("count", "leave_one_out", "approximate"), [(200, 1, 0), (201, 0, 0), (250, 0, 0), (251, 0, 1)]
+    ("count", "weighting", "leave_one_out", "solver"),
+    [
+        (200, "auto", True, "Exact"),
+        (201, "auto", True, "Patches"),
+        (201, "truncated", False, "Exact"),
+        (250, "truncated", False, "ConjugateGradient"),
+        (251, "truncated", False, "Nystr"),
+    ],
 )
-def test_each_side_of_each_size_threshold(count, leave_one_out, approximate, monkeypatch):
-    sizes = Sizes(leave_one_out_rows=200, stored_rows=249, exact_rows=250, centres=60)
+def test_each_side_of_each_size_threshold(count, weighting, leave_one_out, solver, monkeypatch):
+    sizes = Sizes(leave_one_out_rows=200, stored_rows=249, exact_rows=250, centres=60, patch_rows=40)
     monkeypatch.setattr("torch_covshift.search.regression.sizes_for", lambda device: sizes)
     x, y, z = curved(4, count)
-    model = cs.ShiftRegressor().fit(x, y, z)
-    assert (model.report.leave_one_out, model.report.approximate) == (leave_one_out, approximate)
+    model = cs.ShiftRegressor(weighting=weighting).fit(x, y, z)
+    assert model.report.leave_one_out == leave_one_out
+    assert model.report.solver.startswith(solver)
+    assert model.report.approximate == (solver in ("Patches", "Nystr"))
     assert error(model, z) < 0.006
 
 

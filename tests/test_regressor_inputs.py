@@ -111,8 +111,8 @@ def test_columns_are_aligned_by_name(model):
 @pytest.mark.parametrize(
     ("x", "y", "z", "message"),
     [
-        (frame(X).assign(b=np.nan), Y, None, "row 0, column 'b'"),
-        (frame(X).assign(b="text"), Y, None, "column 'b' of x"),
+        (frame(X).assign(b=np.inf), Y, None, "row 0, column 'b'"),
+        (frame(X), Y, frame(Z).assign(b="text"), "column 'b' of x_target"),
         (X, Y[1:], None, "y has 79 rows"),
         (X, Y * np.inf, None, "y has an infinite value"),
         (X, Y, Z[:, :2], "x_target has 2 features"),

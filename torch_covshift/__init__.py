@@ -1,6 +1,7 @@
 """Kernel ridge regression under covariate shift."""
 
 from . import features, kernels, plots, ratios, selection, solvers, theory
+from .classifier import ShiftClassifier
 from .constrained import ConstrainedRegression
 from .errors import ConvergenceError, ConvergenceWarning, NotFittedError, OverlapWarning, StateError
 from .head import RidgeHead
@@ -24,6 +25,7 @@ __all__ = [
     "OverlapWarning",
     "RidgeHead",
     "RidgePath",
+    "ShiftClassifier",
     "ShiftRegressor",
     "StateError",
     "TruncatedLoss",

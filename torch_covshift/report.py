@@ -1,27 +1,66 @@
-"""What `ShiftRegressor` chose and why, as fields and as text."""
+"""What a one-call model chose and why, as fields and as text."""
 
 import math
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from .preprocessing.copies import Source
+from torch import Tensor
+
+from .classes import Classes
+from .preprocessing.schema import Schema
 from .ratios import Diagnostics
 from .search.candidates import Choice, Weighting
-from .search.regression import Findings
+from .search.regression import Findings, Search
 from .search.shift import Shift
 from .selection.validation import group_count
 from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
 _MOST_NAMED = 5
+_MOST_COLUMNS = 8
+_LEFT_OUT = {"id": "an id", "text": "free text", "empty": "no value in the source"}
 _NO_GAIN = 5e-4  # which would be printed as 0.0%
+
+
+@saved_as("ColumnReport")
+@dataclass(frozen=True)
+class ColumnReport:
+    """One of the user's columns.
+
+    Attributes:
+        name: the column's.
+        kind: how it was read; "id", "text" and "empty" columns are left out.
+        effect: the standard deviation of the predictions as it varies over the source and the other columns stay.
+            It is in the labels' units, or in probability.
+        shift: its `FeatureShift.distance`, from 0 to 1; NaN if it was not measured.
+        unseen: the share of target rows with a level or a gap in it that the source lacks.
+    """
+
+    name: str
+    kind: str
+    effect: float
+    shift: float
+    unseen: float
+
+
+def column_reports(schema: Schema, effects: Tensor, unseen: Tensor | None, shift: Shift) -> tuple[ColumnReport, ...]:
+    """The greatest effect first, from `column_effects` (d, k) and the shares (d,) of unseen values."""
+    distances = {each.name: each.distance for each in shift.diagnostics.features} if shift.diagnostics else {}
+    shares = [0.0] * len(effects) if unseen is None else unseen.tolist()
+    columns = (
+        ColumnReport(column.name, column.kind, effect, distances.get(column.name, math.nan), share)
+        for column, effect, share in zip(schema.columns, effects.mean(1).sqrt().tolist(), shares)
+    )
+    return tuple(sorted(columns, key=lambda column: -column.effect))
 
 
 @saved_as("Report")
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What a fit chose and why. Printing it gives a page of text."""
+
     rows: int
     features: int
     outputs: int
@@ -44,29 +83,35 @@ class Report:
     ignored: tuple[str, ...] = ()  # columns that the user left out of the ratio
     idle: tuple[str, ...] = ()  # columns left out of it because they lack overlap and the fit hardly uses them
     wild_labels: tuple[tuple[int, float], ...] = ()  # the row and the value of each
+    columns: tuple[ColumnReport, ...] = ()  # the greatest effect first
+    binary_labels: bool = False  # whether all are 0 or 1
+    classes: int | None = None  # their number; this and the rest are for a classifier
+    source_accuracy: float = math.nan
+    target_accuracy: float = math.nan  # weighted for the target, and NaN if the overlap is poor, as is the log loss
+    source_log_loss: float = math.nan
+    target_log_loss: float = math.nan
 
     @classmethod
     def of(
         cls,
-        source: Source,
+        search: Search,
         shift: Shift,
         found: Findings,
         share_infinite: float | None,
-        forced_penalty: bool,
+        columns: tuple[ColumnReport, ...],
     ) -> Self:
-        solver, held = found.solver, found.held
-        unknown = shift.diagnostics is not None and shift.diagnostics.poor_overlap
+        source, solver, held, unknown = search.source, found.solver, found.held, shift.poor_overlap
         error, low, high = (math.nan,) * 3 if unknown else held.root_mean_square(held.mass)
         groups = group_count(held.groups)
         return cls(
             rows=len(source.places),
-            features=source.x.shape[1],
+            features=len(columns),
             outputs=source.y.shape[1],
             shift=shift.diagnostics,
             ratio=None if shift.ratio is None else getattr(shift.ratio, "__name__", type(shift.ratio).__name__),
             weighting=found.ensemble.weighting,
             kernels=tuple(member.choice for member in found.ensemble.members),
-            forced_penalty=forced_penalty,
+            forced_penalty=search.settings.penalty is not None,
             solver=solver.describe(),
             approximate=solver.approximate,
             held_rows=len(held.rows),
@@ -81,11 +126,30 @@ class Report:
             ignored=shift.named(shift.ignored),
             idle=shift.named(shift.idle),
             wild_labels=source.wild_labels(),
+            columns=columns,
+            binary_labels=search.settings.measurements and source.y.unique().tolist() == [0, 1],
+        )
+
+    def with_classes(self, classes: Classes, found: Findings, labels: Tensor, weights: Tensor) -> Self:
+        """For a classifier, whose source rows have the indicator ``labels`` (n, classes) and ``weights`` (n,)."""
+        held, probabilities = found.held, found.predictions
+        truth = labels[held.rows]
+        right = truth.gather(1, probabilities.argmax(1, keepdim=True))[:, 0]
+        losses = -(probabilities * truth).sum(1).clamp_min(1e-300).log()
+        source, target = weights[held.rows], held.mass * (math.nan if math.isnan(self.target_error) else 1)
+        return replace(
+            self,
+            classes=len(classes),
+            source_accuracy=float(source @ right / source.sum()),
+            target_accuracy=float(target @ right / target.sum()),
+            source_log_loss=float(source @ losses / source.sum()),
+            target_log_loss=float(target @ losses / target.sum()),
         )
 
     def __repr__(self) -> str:
         sections = {
-            "Data": [self._data(), *self._wild_labels()],
+            "Data": [self._data(), *self._left_out(), *self._labels()],
+            "Columns": self._columns(),
             "Groups": self._groups(),
             "Shift": self._shift(),
             "Ratio": self._ratio(),
@@ -93,8 +157,8 @@ class Report:
             "Kernels": [f"{each.share:4.0%} {each.name}; penalty {each.penalty:.2g}" for each in self.kernels],
             "Penalty": [self._penalty()],
             "Solver": [self._solver()],
-            "Error": [self._error()],
-            "Intervals": self._intervals(),
+            "Error": [self._error() if self.classes is None else self._accuracy()],
+            "Intervals" if self.classes is None else "Sets": self._intervals(),
         }
         return "\n".join(
             textwrap.fill(
@@ -110,12 +174,32 @@ class Report:
             _count(self.rows, "source row"),
             target,
             _count(self.features, "feature"),
-            _count(self.outputs, "output"),
+            _count(self.outputs, "output") if self.classes is None else f"{self.classes:,} classes",
         )
         copies = f" {self.copies:,} source rows repeat another, and only add to its weight." if self.copies else ""
         return f"{', '.join(sizes)}.{copies}"
 
-    def _wild_labels(self) -> list[str]:
+    def _left_out(self) -> list[str]:
+        named = [f"{each.name!r} ({_LEFT_OUT[each.kind]})" for each in self.columns if each.kind in _LEFT_OUT]
+        return [f"Left out: {', '.join(named)}."] if named else []
+
+    def _columns(self) -> list[str]:
+        used = [each for each in self.columns if each.kind not in _LEFT_OUT]
+        rows = [
+            f"{each.effect:<9.3g}{'' if math.isnan(each.shift) else format(each.shift, '.2f'):<7}{each.name!r}"
+            + ("" if each.kind == "number" else f" ({each.kind})")
+            for each in used[:_MOST_COLUMNS]
+        ]
+        rest = [f"and {len(used) - _MOST_COLUMNS:,} more"] * (len(used) > _MOST_COLUMNS)
+        new = [
+            f"{each.name!r} ({each.unseen:.1%})" for each in sorted(used, key=lambda each: -each.unseen) if each.unseen
+        ]
+        unseen = [f"Target rows with a level or a gap that the source lacks: {_some(new)}."] * bool(new)
+        return ["effect   shift", *rows, *rest, *unseen] if rows else []
+
+    def _labels(self) -> list[str]:
+        if self.binary_labels:
+            return ["The labels are 0 or 1, so predictions stay between those. ShiftClassifier suits classes better."]
         if not self.wild_labels:
             return []
         named = _some([f"{value:g} at row {row}" for row, value in self.wild_labels])
@@ -136,10 +220,7 @@ class Report:
         if shift is None:
             return []
         moves = {feature.name: feature for feature in shift.features}
-        named = [
-            f"{name!r} (mean {moves[name].mean_shift:+.2f} sd, spread x{moves[name].spread_ratio:.2f})"
-            for name in shift.shifted
-        ]
+        named = [f"{name!r} ({moves[name].change})" for name in shift.shifted]
         lines = [f"Shifted: {_some(named)}." if named else "No single feature has shifted."]
         lines.append(f"The source covers {shift.overlap:.0%} of the target rows.")
         if shift.poor_overlap:
@@ -187,6 +268,8 @@ class Report:
     def _penalty(self) -> str:
         if self.forced_penalty:
             return "As given."
+        if all(len(each.penalties) == 1 for each in self.kernels):
+            return "By marginal likelihood."
         moved = sum(each.penalty != each.likeliest_penalty for each in self.kernels)
         if not moved:
             return "By marginal likelihood: no other penalty has a clearly lower estimated target risk."
@@ -209,9 +292,19 @@ class Report:
             text += f" and about {self.target_error:.3g} on the target"
         return f"{text}{spread}, from {self.held_rows:,} {method} residuals, which also calibrate the intervals."
 
+    def _accuracy(self) -> str:
+        text = f"Accuracy {self.source_accuracy:.1%} and log loss {self.source_log_loss:.3f} on the source"
+        if math.isnan(self.target_accuracy):
+            text += ", and unknown on the target"
+        elif self.ratio is not None:
+            text += f", and about {self.target_accuracy:.1%} and {self.target_log_loss:.3f} on the target"
+        return f"{text}, from {self.held_rows:,} held-out rows, which also calibrate the probabilities and the sets."
+
     def _intervals(self) -> list[str]:
         if self.share_infinite is None:
             return []
+        if self.classes is not None:
+            return [f"At {self.share_infinite:.1%} of the target's rows the source can rule out no class."]
         return [f"{self.share_infinite:.1%} of the target's 90% intervals are infinite."]
 
 

@@ -11,9 +11,14 @@ import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic
 from torch_covshift.preprocessing.labels import label_link
 from torch_covshift.preprocessing.scaling import plausible_range, standardise
-from torch_covshift.search.families import default_families
+from torch_covshift.search.families import Layout, table_families
 from torch_covshift.selection import learn_kernel
 from torch_covshift.selection.gaussian_process import Observations, Process
+
+
+def default_families(x):
+    width = x.shape[1]
+    return table_families(x, Layout(width, width, torch.arange(width), torch.ones(width)))
 
 
 def rows(count, width, device="cpu"):

@@ -18,32 +18,51 @@ def _parameter(*shape: int, like: Tensor) -> nn.Parameter:
 
 @saved_as("Rescale")
 class Rescale(nn.Module):
-    """gain_j x_j. Under `Linear` it is a trend whose slopes are shrunk feature by feature."""
+    """gain_j x_j. Under `Linear` it is a trend whose slopes are shrunk feature by feature.
 
-    def __init__(self, x: Tensor, gain: float = 1.0) -> None:
+    Features with one number in ``ties`` (d,) share their gain, as the indicators of a category do.
+    """
+
+    ties: Tensor
+
+    def __init__(self, x: Tensor, gain: float = 1.0, ties: Tensor | None = None) -> None:
         super().__init__()
-        self.gain, self.log_gains = gain, _parameter(x.shape[1], like=x)
+        self.gain = gain
+        self.log_gains = _parameter(x.shape[1] if ties is None else int(ties.max()) + 1, like=x)
+        if ties is not None:
+            self.register_buffer("ties", ties)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * (self.gain * self.log_gains.exp())
+        gains = self.gain * self.log_gains.exp()
+        return x * (gains[self.ties] if hasattr(self, "ties") else gains)
 
 
 @saved_as("Metric")
 class Metric(nn.Module):
-    """u + u M, with u_j = x_j / lengthscale_j: a full Mahalanobis metric that starts as the diagonal one."""
+    """u + u M, with u_j = x_j / lengthscale_j: a Mahalanobis metric that starts as the diagonal one.
 
-    def __init__(self, x: Tensor, lengthscale: float = 1.0) -> None:
+    M adds to the first ``axes`` features only; by default to all. ``ties`` are as in `Rescale`.
+    """
+
+    def __init__(
+        self, x: Tensor, lengthscale: float = 1.0, ties: Tensor | None = None, axes: int | None = None
+    ) -> None:
         super().__init__()
-        self.rescale, self.mixing = Rescale(x, 1 / lengthscale), _parameter(x.shape[1], x.shape[1], like=x)
+        self.rescale = Rescale(x, 1 / lengthscale, ties)
+        self.mixing = _parameter(x.shape[1], axes or x.shape[1], like=x)
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.rescale(x)
-        return scaled + scaled @ (self.mixing * (0.4 / len(self.mixing) ** 0.5))
+        added = scaled @ (self.mixing * (0.4 / len(self.rescale.log_gains) ** 0.5))
+        return scaled + nn.functional.pad(added, (0, x.shape[-1] - added.shape[-1]))
 
 
 @saved_as("MonotoneWarp")
 class MonotoneWarp(nn.Module):
-    """An increasing piecewise linear map of each feature, with knots at the quantiles of x. It starts as a shift."""
+    """An increasing piecewise linear map of each feature, with knots at the quantiles of x. It starts as a shift.
+
+    Rows may have more features than x, and those further ones are passed on as they are.
+    """
 
     knots: Tensor
 
@@ -53,6 +72,10 @@ class MonotoneWarp(nn.Module):
         self.bends = _parameter(x.shape[1], pieces, like=x)
 
     def forward(self, x: Tensor) -> Tensor:
+        width = len(self.knots)
+        return self._warp(x) if x.shape[-1] == width else torch.cat([self._warp(x[..., :width]), x[..., width:]], -1)
+
+    def _warp(self, x: Tensor) -> Tensor:
         log_slopes = 0.25 * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
         slopes = (log_slopes - log_slopes.mean(1, keepdim=True)).exp()
         rises = slopes * self.knots.diff()

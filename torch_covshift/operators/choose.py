@@ -12,6 +12,7 @@ from ..inputs import Data, as_features, column_names, one_of
 from ..kernels import RBF, Linear, Product, Sobolev, SpectralMixture
 from ..kernels.base import Term, as_kernel, is_plain, terms
 from ..kernels.bases import Waves
+from ..kernels.levels import SameLevel
 from ..kernels.pairs import Pairs
 from ..kernels.periodic import wave
 from ..kernels.positive import learnable_tensors
@@ -25,7 +26,7 @@ from .base import KernelOperator
 from .entries import Entries, KernelEntries, RadialEntries, WaveEntries
 from .modulated import ModulatedOperator
 from .stationary import StationaryEntries, multiplied_out, stationary_groups
-from .structured import InnerProductOperator, MinimumOperator, StoredOperator, SumOperator, stored_cost
+from .structured import InnerProductOperator, LevelOperator, MinimumOperator, StoredOperator, SumOperator, stored_cost
 from .tiled import TiledOperator
 
 BACKENDS = ("auto", "fused", "tiled", "keops", "triton")
@@ -163,6 +164,8 @@ def _leaf_operator(kernel: nn.Module, pairs: Pairs, dtype: torch.dtype, backend:
         return InnerProductOperator(pairs.x, pairs.z, dtype)
     if backend in ("auto", "fused", "triton") and is_plain(kernel, Sobolev) and pairs.x.shape[1] == 1:
         return MinimumOperator(pairs.x, pairs.z, dtype)
+    if is_plain(kernel, SameLevel):
+        return LevelOperator(pairs.x, pairs.z, dtype)
     entries = _entries(kernel, pairs, dtype, fused)
     return _backend(entries, backend)(entries)
 

@@ -102,6 +102,20 @@ class MinimumOperator(_LinearTimeOperator):
         return torch.minimum(self.x[rows], self.z[columns].T).to(self.dtype)
 
 
+class LevelOperator(_LinearTimeOperator):
+    """[x = z] for one column of codes: each row gets the sum of v over its own level."""
+
+    backend = "levels"
+
+    def apply(self, v: Tensor) -> Tensor:
+        levels, codes = torch.cat([self.x, self.z]).detach()[:, 0].unique(return_inverse=True)
+        sums = self.x.new_zeros(len(levels), v.shape[1]).index_put((codes[len(self.x) :],), v.double(), accumulate=True)
+        return sums[codes[: len(self.x)]]
+
+    def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
+        return (self.x[rows] == self.z[columns].T).to(self.dtype)
+
+
 class StoredOperator(KernelOperator):
     """A matrix kept in memory, for solvers that would otherwise compute costly entries many times."""
 

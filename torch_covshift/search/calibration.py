@@ -7,12 +7,9 @@ from torch import Tensor
 
 from ..grouping import numbered
 from ..intervals import conformal_radius
-from ..selection.validation import group_sums, holdout_order
-from .extrapolation import Reach
-from .shift import RatioFunction, ratios_at
+from ..selection.validation import group_sums
 
 USUAL_COVERAGE = 0.9
-_COUNTED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,9 @@ class HeldOut:
         if not risk > 0:
             return 0.0, 0.0, 0.0
         groups = numbered(self.groups[self.rows])
-        freedom = 1 / float(group_sums(shares, groups).square().sum()) - 1
+        freedom = effective_groups(shares, groups) - 1
         relative_error = float(group_sums(shares * (losses / risk - 1), groups).norm())
-        factor = math.exp(_student(freedom) * relative_error / 2)
+        factor = math.exp(student(freedom) * relative_error / 2)
         return risk**0.5, risk**0.5 / factor, risk**0.5 * factor
 
 
@@ -45,22 +42,21 @@ def allowance_for_few_groups(design_effects: Tensor) -> float:
 
     The conformal quantile allows for having few rows, but it counts the rows of one group as independent.
     """
-    return _student(float(design_effects.reciprocal().sum()) - 1) / _student(len(design_effects) - 1)
+    return student(float(design_effects.reciprocal().sum()) - 1) / student(len(design_effects) - 1)
 
 
-def _student(freedom: float) -> float:
+def effective_groups(weights: Tensor, groups: Tensor) -> float:
+    """Kish's effective number of groups, for weights (n,) and codes (n,)."""
+    return float(weights.sum().square() / group_sums(weights, groups).square().sum())
+
+
+def student(freedom: float, coverage: float = USUAL_COVERAGE) -> float:
+    """The half-width of Student's interval, in standard errors."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(max(1.0, freedom), (1 + USUAL_COVERAGE) / 2))
+    return float(stdtrit(max(1.0, freedom), (1 + coverage) / 2))
 
 
 def outweighed(held_ratios: Tensor, ratios: Tensor, coverage: float = USUAL_COVERAGE) -> Tensor:
     """(q,) bool: whether the held-out rows (h,) weigh too little, beside each of ``ratios``, for a finite interval."""
     return conformal_radius(held_ratios * 0, held_ratios, ratios, coverage).isinf()
-
-
-def share_infinite(target: Tensor, ratio: RatioFunction | None, held_ratios: Tensor, reach: Reach | None) -> float:
-    """The share of the target rows (m, d) whose 90% interval is infinite, from a sample if they are many."""
-    rows = target[holdout_order(len(target), 0, target.device)[:_COUNTED_ROWS]]
-    infinite = outweighed(held_ratios, ratios_at(ratio, rows))
-    return float((infinite if reach is None else infinite | reach.variance(rows).isinf()).double().mean())

@@ -16,7 +16,7 @@ _EXPONENTS = (0.5, 1.0)
 # Standard errors by which the evidence must favour a change. A flexible kernel seldom gains from weights.
 _PROOF_FOR_PENALTY, _PROOF_FOR_OWN_KERNEL, _PROOF_FOR_FLEXIBLE_KERNEL = 2.0, 1.0, 2.5
 # From this many groups on, a kernel learns too little from any one of them to flatter its residuals.
-_PLENTY_OF_GROUPS, _PLENTY_PER_FEATURE = 800, 20
+_PLENTY_OF_GROUPS, _PLENTY_PER_COLUMN = 800, 20
 _OPTIMISM_FOLDS = 3
 
 
@@ -91,16 +91,17 @@ class Candidate:
         offset = weights @ residuals / weights.sum() * learned.link.root
         risks = tuple(target_risk(trial.residuals, self.held_mass).tolist())
         penalties = tuple(trial.penalties)
-        choice = Choice(learned.family.name, 1.0, penalties[best], penalties[start], risks[best], penalties, risks)
+        name = learned.family.name + ", on root labels" * learned.family.root
+        choice = Choice(name, 1.0, penalties[best], penalties[start], risks[best], penalties, risks)
         return Member(trial.fit(best), learned.link, offset, choice), residuals - offset
 
-    def optimism(self) -> float:
+    def optimism(self, columns: int) -> float:
         """How much larger held-out errors are when the kernel, too, is learned without their groups.
 
         It is a geometric mean over the plain errors, and the errors over the noise level, which is also learned.
         """
         bench = self.bench
-        plenty = max(_PLENTY_OF_GROUPS, _PLENTY_PER_FEATURE * bench.x.shape[1])
+        plenty = max(_PLENTY_OF_GROUPS, 0 if self.learned.family.isotropic else _PLENTY_PER_COLUMN * columns)
         learns = any(parameter.requires_grad for parameter in self.learned.family.kernel.parameters())
         if not (learns and _OPTIMISM_FOLDS <= group_count(bench.groups) < plenty):
             return 1.0
@@ -119,7 +120,7 @@ class Candidate:
 
     def _factors(self, doubly_robust: bool) -> list[float]:
         """The multiples of the likeliest penalty to try."""
-        if self.forced_penalty is not None:
+        if self.forced_penalty is not None or self.bench.in_patches:
             return [1.0]
         if doubly_robust:
             halves = range(-2, 13)

@@ -52,9 +52,12 @@ class Ensemble:
             mean = mean + self.level * self.noise(rows).sqrt()[:, None]
         return mean if self.trend is None else mean + self.trend(x)
 
-    def interval(self, x: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
-        """The prediction -+ quantiles (q, k) * sqrt(noise + doubt). Finite ends stop at the limits."""
-        noise, doubt = self._variances(x)
+    def interval(self, x: Tensor, quantiles: Tensor, least_doubts: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction -+ quantiles (q, k) * sqrt(noise + doubt). Finite ends stop at the limits.
+
+        ``least_doubts`` (q,) are a floor under the gauge's, which may or may not have seen their cause.
+        """
+        noise, doubt = self._variances(x, least_doubts)
         radius = (quantiles * (noise + doubt).sqrt()[:, None]).nan_to_num(torch.inf, torch.inf)
         middle = self(x)
         low, high = (self.limited(end).where(radius.isfinite(), end) for end in (middle - radius, middle + radius))
@@ -62,16 +65,24 @@ class Ensemble:
 
     def is_near(self, x: Tensor) -> Tensor:
         """(q,) bool: whether a row is about as near to the source as the held-out rows were."""
-        noise, doubt = self._variances(x)
-        near = doubt <= self.most_doubt * noise
-        return near if self.reach is None else near & (self.reach.distance(x) <= _FARTHEST_SUPPORTED)
+        noise, doubt = self._variances(x, x.new_zeros(()))
+        return (doubt <= self.most_doubt * noise) & self.is_in_range(x)
 
-    def _variances(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def is_in_range(self, x: Tensor) -> Tensor:
+        """(q,) bool: whether no feature is far past the source's range."""
+        bounded = ~self.is_unbounded(x)
+        return bounded if self.reach is None else bounded & (self.reach.distance(x) <= _FARTHEST_SUPPORTED)
+
+    def is_unbounded(self, x: Tensor) -> Tensor:
+        """(q,) bool: whether the doubt is infinite."""
+        return x.new_zeros(len(x), dtype=torch.bool) if self.reach is None else self.reach.variance(x).isinf()
+
+    def _variances(self, x: Tensor, least_doubts: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.scaling(x)
         noise = self.noise(rows)
         if self.gauge is None or self.reach is None:
             return noise, torch.zeros_like(noise)
-        return noise, self.gauge(rows) + self.reach.variance(x)
+        return noise, self.gauge(rows).maximum(least_doubts) + self.reach.variance(x)
 
     def _average(self, x: Tensor, rows: Tensor) -> Tensor:
         """Beyond the source a line in the root is a parabola. So the root gives way where labels leave their range."""

@@ -1,6 +1,5 @@
 """Predictions beyond the source's range: the trend that carries on there, and how fast the doubt about it grows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor
 from ..kernels.transforms import quantile_knots
 from ..preprocessing.scaling import Scaling, standardise
 from ..state import saved_as
-
-Predictor = Callable[[Tensor], Tensor]  # rows (q, d) in the user's units to (q, k)
+from .effects import Predictor
 
 _PROFILES = 1024  # rows times features
 _MOST_PROFILE_ROWS = 32
@@ -22,8 +20,6 @@ _TYPICAL = 0.3  # rows lose the trend below this ratio of their squared Euclidea
 _BEND = 5.0  # with this, the 90% interval for x^2 still covers at 6 deviations
 _FARTHEST = 1e100  # standard deviations, whose square is still finite
 _SAME_VALUE = 1e-6  # relative; above the rounding of float32
-# A feature is idle if it moves the fit by less than this share of the noise variance, or than 10 rows' worth of it.
-_IDLE, _IDLE_ROWS = 0.1, 10
 
 
 @saved_as("Trend")
@@ -75,10 +71,16 @@ def beyond(scaling: Scaling, x: Tensor) -> Tensor:
     return ((x.double() - x.double().clamp(scaling.low, scaling.high)) * scaling.gain).clamp(-_FARTHEST, _FARTHEST)
 
 
-def source_range(x: Tensor, limits: tuple[Tensor, Tensor]) -> Scaling:
-    """The standard scaling of all columns, whose limits are the range of x (n, d) as far as ``limits`` pass it."""
+def source_range(x: Tensor, limits: tuple[Tensor, Tensor], numbers: Tensor) -> Scaling:
+    """The standard scaling of the ``numbers`` (d,), limited to the range of x (n, d) as far as ``limits`` pass it.
+
+    Other features have no range to leave, and the gain 0.
+    """
     low, high = (ends.double().clamp(*limits) for ends in x.aminmax(dim=0))
-    return replace(standardise(x, (low, high)), kept=None)
+    plain = standardise(x, (low, high))
+    return Scaling(
+        plain.centre, plain.gain * numbers, low.where(numbers, -torch.inf), high.where(numbers, torch.inf), None
+    )
 
 
 class Slopes:
@@ -86,17 +88,24 @@ class Slopes:
 
     x: (n, d) source rows in random order, in the user's units.
     box: their `source_range`.
+    columns: (c,), the features to follow. The others have no slope.
     errors: (k,), the fit's typical error.
     count: the number of independent rows behind the fit.
     """
 
-    def __init__(self, predict: Predictor, x: Tensor, box: Scaling, errors: Tensor, count: int) -> None:
+    def __init__(
+        self, predict: Predictor, x: Tensor, box: Scaling, columns: Tensor, errors: Tensor, count: int
+    ) -> None:
         self.x = x
         self.box = box
         self.errors = errors
-        secants = _secants(predict, x, box)
-        self.halves = secants.mean(2)
-        self.spread = secants.std((0, 2), correction=0)
+        self.followed = torch.zeros_like(box.gain, dtype=torch.bool).index_fill_(0, columns, True)
+        self.halves = errors.new_zeros(2, x.shape[1], len(errors))
+        self.spread = torch.zeros_like(self.halves[0])
+        if len(columns):
+            secants = _secants(predict, x, box, columns)
+            self.halves[:, columns] = secants.mean(2)
+            self.spread[columns] = secants.std((0, 2), correction=0)
         mean = self.halves.mean(0)
         self.mean = mean.where(mean.abs() > _PROOF_FOR_A_SLOPE * errors / count**0.5, 0)
         self.straight = (self.spread < _STRAIGHT * self.mean.abs()).any(1)
@@ -109,33 +118,27 @@ class Slopes:
         _, sizes, axes = torch.linalg.svd(self.box(self.x) / len(self.x) ** 0.5, full_matrices=False)
         # Woodbury: (C + v I)^-1 = I / v - V diag(1 / v - 1 / (s^2 + v)) V'.
         axes = axes.T * (1 / _LEAST_VARIANCE - 1 / (sizes.square() + _LEAST_VARIANCE)).clamp_min(0).sqrt()
-        return Trend(replace(scaling, kept=None), falling, rising, axes)
+        return Trend(replace(scaling, gain=self.box.gain, kept=None), falling, rising, axes)
 
     def reach(self, idle: Tensor, ignored: Tensor) -> Reach:
         """Doubt grows by an error for each deviation, and more along a bend. ``idle`` features add only their slope."""
         bends, slopes = ((part / self.errors).nan_to_num(0, 0).amax(1) for part in (self.spread, self.mean.abs()))
-        return Reach(self.box, torch.where(idle, slopes, 1 + _BEND * bends), ~(idle | ignored))
+        # Among very many features every row passes the range in a few, so those that were not followed share one error.
+        unfollowed = (~self.followed & (self.box.gain > 0)).sum().clamp_min(1)
+        rates = torch.where(idle, slopes, 1 + _BEND * bends).where(self.followed, unfollowed.double().rsqrt())
+        return Reach(self.box, rates, ~(idle | ignored))
 
 
-def _secants(predict: Predictor, x: Tensor, box: Scaling) -> Tensor:
-    """(2, d, rows, k): the slope over the lower and the upper half of each feature, with the others as in some rows."""
-    width = x.shape[1]
+def _secants(predict: Predictor, x: Tensor, box: Scaling, columns: Tensor) -> Tensor:
+    """(2, c, rows, k): the slope over the lower and the upper half of each feature, with the others as in some rows."""
     low, high = quantile_knots(x, 50)[:, [1, 49]].T.clamp(box.low, box.high)
     low, high = low.where(low < high, box.low), high.where(low < high, box.high)
     knots = torch.stack([low, (low + high) / 2, high])
-    rows = x[: max(2, min(_MOST_PROFILE_ROWS, _PROFILES // width))].double()
-    columns = torch.arange(width, device=x.device)
+    rows = x[: max(2, min(_MOST_PROFILE_ROWS, _PROFILES // len(columns)))].double()
+    every = torch.arange(x.shape[1], device=x.device)
     values = []
     for part in columns.split(max(1, _BLOCK_VALUES // (3 * rows.numel()))):
-        changed = torch.where((part[:, None] == columns)[:, None], knots[:, None, None], rows)
+        changed = torch.where((part[:, None] == every)[:, None], knots[:, None, None], rows)
         values.append(predict(changed.flatten(0, 2)).unflatten(0, changed.shape[:3]))
-    steps = (high - low) / 2 * box.gain
+    steps = ((high - low) / 2 * box.gain)[columns]
     return torch.cat(values, 1).diff(dim=0) / steps.where(steps > 0, torch.inf)[:, None, None]
-
-
-def hardly_used(predict: Predictor, x: Tensor, column: int, errors: Tensor, count: int) -> bool:
-    """Whether giving rows x (s, d), in random order, each other's values in ``column`` hardly moves the fit."""
-    swapped = x.clone()
-    swapped[:, column] = x[:, column].roll(1)
-    effect = (predict(swapped) - predict(x)).square().mean(0) / 2
-    return bool((effect <= max(_IDLE, _IDLE_ROWS / count) * errors.square()).all())

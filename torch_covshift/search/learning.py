@@ -16,7 +16,7 @@ class Learned:
     """``KernelRidge(kernel, penalty).fit(source.x, labels, precisions)`` is the likeliest fit.
 
     source: with its rows as the kernel sees them.
-    flexible: whether the noise may vary with x.
+    flexible: whether the family can follow any function, so that weights seldom help.
     rows: those to learn from, by default all. The attributes describe all rows in any case.
     """
 
@@ -36,16 +36,22 @@ class Learned:
             self.labels[rows],
             weights=source.weights[rows],
             groups=groups if group_count(groups) < len(x) else None,
-            uneven_noise=flexible,
+            uneven_noise=family.uneven_noise,
+            steps=family.steps,
             seed=seed,
         )
         self.kernel = found.kernel
         self.noise = found.noise
+        self.log_likelihood = found.log_likelihood
         self.penalty = found.penalty * len(x) / len(source.x)
         # Kish's design effect: m rows that share a part of their noise are worth m / (1 + (m - 1) share) others.
         sizes = group_sums(source.weights.new_ones(len(source.x)), source.groups)[source.groups]
         self.design_effects = 1 + (sizes - 1) * found.group_share
         self.precisions = source.weights / (self.noise(source.x) * self.design_effects)
+
+    @classmethod
+    def likeliest(cls, families: list[Family], source: Source, flexible: bool, seed: int) -> "Learned":
+        return max((cls(family, source, flexible, seed) for family in families), key=lambda each: each.log_likelihood)
 
     def from_rows(self, rows: Tensor) -> "Learned":
         return Learned(self.family, self.source, self.flexible, self.seed, rows)

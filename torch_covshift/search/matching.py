@@ -36,7 +36,7 @@ def match_distances(kernel: nn.Module, x: Tensor, groups: Tensor, mass: Tensor, 
     mass: (n,), how much each row of x counts for the target.
     """
     target = target[holdout_order(len(target), seed, x.device)[:_PROBES]]
-    points = _coordinates(kernel, torch.cat([x, target]))
+    points = coordinates(kernel, torch.cat([x, target]))
     points, target = (points - points[: len(x)].mean(0)).split([len(x), len(target)])
     probes = holdout_order(len(x), seed, x.device)[:_PROBES]
     shares = mass[probes] / mass[probes].sum()
@@ -57,7 +57,7 @@ def match_distances(kernel: nn.Module, x: Tensor, groups: Tensor, mass: Tensor, 
     return merged
 
 
-def _coordinates(kernel: nn.Module, x: Tensor) -> Tensor:
+def coordinates(kernel: nn.Module, x: Tensor) -> Tensor:
     """The rows as each stationary part of the kernel sees them, side by side; without such a part, standardised."""
     mapper = Mapper(Pairs(x, x))
     views = []

@@ -4,18 +4,19 @@ import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import OverlapWarning
-from ..inputs import Data, as_ratios, column_names
-from ..ratios import Classifier, Diagnostics, Ratio, diagnose, truncate
+from ..inputs import Data, as_ratios
+from ..preprocessing.tables import Tables
+from ..ratios import Classifier, Diagnostics, Ratio, truncate
+from ..ratios.diagnostics import diagnose_reading
 from ..ratios.overlap import listed
-from ..ratios.reading import Ignore, used_columns
+from ..ratios.reading import Ignore, Reading, read_cells, used_columns
 
-RatioFunction = Callable[[Tensor], Data]
+RatioFunction = Callable[[Data], Data]
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,15 @@ class Shift:
     names: tuple[str, ...]  # of all d columns
     ignored: Tensor  # (d,) bool: the columns that the user left out
     idle: Tensor  # (d,) bool: those left out because they lack overlap and the fit hardly uses them
+    target_groups: Tensor | None = None  # (m,) codes, equal for target rows that are copies or seem to be one unit
 
     @property
     def truncated(self) -> Tensor:
         return truncate(self.ratios)
+
+    @property
+    def poor_overlap(self) -> bool:
+        return self.diagnostics is not None and self.diagnostics.poor_overlap
 
     def named(self, mask: Tensor) -> tuple[str, ...]:
         return tuple(name for name, chosen in zip(self.names, mask.tolist()) if chosen)
@@ -42,41 +48,24 @@ class Shift:
                 f"the target lies outside the source's range in {listed(idle)}, which the fit hardly uses. The ratio "
                 "and the intervals take it that this stays so. Pass the name to ignore= to agree, or drop the column.",
                 OverlapWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
 class ShiftEstimator:
     """Estimates the shift between source and target. Making it checks the arguments, and does no long work.
 
-    x, x_target: as the user gave them, for the names of their columns; x_target may be None.
-    rows: (N, d), x as a checked tensor.
-    weights, groups: (N,) or None.
     ratio: the user's estimator or function, or None for `Classifier`.
     """
 
-    def __init__(
-        self,
-        x: Data,
-        x_target: Data,
-        rows: Tensor,
-        weights: Tensor | None,
-        groups: Tensor | None,
-        ratio: RatioFunction | None,
-        ignore: Ignore,
-        seed: int,
-    ) -> None:
-        columns = column_names(x)
+    def __init__(self, tables: Tables, ratio: RatioFunction | None, ignore: Ignore, seed: int) -> None:
+        columns = tables.schema.names
         if isinstance(ratio, Ratio) and ratio.fitted and columns and ratio.state.columns not in (None, columns):
             raise ValueError(f"ratio was fitted on the columns {ratio.state.columns}, but x has {columns}")
-        self.x = x
-        self.x_target = x_target
-        self.groups = groups
-        self.rows = rows
-        self.weights = weights
-        self.names = columns or tuple(f"column {index}" for index in range(rows.shape[1]))
-        self.ignored = ~torch.tensor(used_columns(ignore, columns, rows.shape[1]), device=rows.device)
-        self.has_target = x_target is not None
+        self.tables = tables
+        self.names = tuple(column.name for column in tables.schema.columns)
+        self.ignored = ~torch.tensor(used_columns(ignore, columns, len(self.names)), device=tables.cells.device)
+        self.has_target = tables.target_cells is not None
         self.ratio = Classifier(seed=seed) if ratio is None else ratio
         self.must_fit = isinstance(self.ratio, Ratio) and not self.ratio.fitted
 
@@ -86,45 +75,45 @@ class ShiftEstimator:
 
     def estimate(self, idle_among: Callable[[list[int]], list[int]]) -> Shift:
         """``idle_among`` picks, from the numbers of some columns, those that the fit hardly uses."""
-        shift = self._without(torch.zeros_like(self.ignored))
-        if shift.diagnostics is None or not (self.must_fit and shift.diagnostics.without_overlap):
-            return shift
-        idle = torch.zeros_like(self.ignored)
-        for column in idle_among([self.names.index(name) for name in shift.diagnostics.without_overlap]):
-            idle[column] = True
-        return self._without(idle) if idle.any() and not (idle | self.ignored).all() else shift
-
-    def with_groups(self, shift: Shift, groups: Tensor | None) -> Shift:
-        """Diagnosed anew if it shows poor overlap and ``groups`` (N,) were found since: new units are no gap."""
-        if groups is None or shift.diagnostics is None or not shift.diagnostics.poor_overlap:
-            return shift
-        return self._diagnosed(shift, groups)
-
-    def _without(self, idle: Tensor) -> Shift:
+        tables, idle = self.tables, torch.zeros_like(self.ignored)
+        reading = self._read(idle, tables.groups) if self.has_target else None
+        if reading is not None and self.must_fit and reading.overlap.features:
+            chosen = idle_among([self.names.index(name) for name in reading.overlap.features])
+            if 0 < len(chosen) < sum(reading.used):
+                idle[chosen] = True
+                reading = self._read(idle, tables.groups)
         ratio = self.ratio if self.has_ratio else None
         if isinstance(ratio, Ratio):
-            ratio = copy.deepcopy(ratio).to(self.rows.device)
-            if self.must_fit:
-                ratio.fit(weights=self.weights, groups=self.groups, check_overlap=False, **self._samples(idle))
-        ratios = ratios_at(ratio, self.rows)
+            ratio = copy.deepcopy(ratio).to(tables.cells.device)
+            if reading is not None and self.must_fit:
+                ratio.fit_reading(reading)
+        ratios = ratios_at(ratio, tables.x, tables.cells, tables.schema.numeric)
         if ratios.isinf().any():
             raise ValueError(f"ratio is infinite at row {int(ratios.isinf().nonzero()[0])} of x")
         shift = Shift(ratio, ratios, None, self.names, self.ignored, idle)
-        return self._diagnosed(shift, self.groups) if self.has_target else shift
+        return shift if reading is None else _diagnosed(shift, reading)
 
-    def _diagnosed(self, shift: Shift, groups: Tensor | None) -> Shift:
-        found = diagnose(weights=shift.ratios, source_weights=self.weights, groups=groups, **self._samples(shift.idle))
-        return replace(shift, diagnostics=found)
+    def with_groups(self, shift: Shift, groups: Tensor | None) -> Shift:
+        """Diagnosed anew if it shows poor overlap and ``groups`` (N,) were found since: new units are no gap."""
+        return _diagnosed(shift, self._read(shift.idle, groups)) if groups is not None and shift.poor_overlap else shift
 
-    def _samples(self, idle: Tensor) -> dict[str, Any]:
-        return {"source": self.x, "target": self.x_target, "ignore": (idle | self.ignored).nonzero()[:, 0].tolist()}
+    def _read(self, idle: Tensor, groups: Tensor | None) -> Reading:
+        tables = self.tables
+        assert tables.target_cells is not None
+        return read_cells(tables.schema, tables.cells, tables.target_cells, tables.weights, groups, idle | self.ignored)
 
 
-def ratios_at(ratio: RatioFunction | None, rows: Tensor) -> Tensor:
-    """(q,) in float64, for rows (q, d) in the user's units; ones without a ratio."""
+def _diagnosed(shift: Shift, reading: Reading) -> Shift:
+    groups = reading.samples.target.codes[reading.target_places]
+    return replace(shift, diagnostics=diagnose_reading(reading, shift.ratios), target_groups=groups)
+
+
+def ratios_at(ratio: RatioFunction | None, x: Data, cells: Tensor, numeric: bool) -> Tensor:
+    """(q,) in float64; ones without a ratio. It gets a ``numeric`` table as its cells, and any other as it is."""
     if ratio is None:
-        return rows.new_ones(len(rows), dtype=torch.float64)
-    values = as_ratios(ratio(rows), "ratio").detach().to(rows.device, torch.float64, copy=True).reshape(-1)
-    if len(values) != len(rows):
-        raise ValueError(f"ratio must give one value for each of {len(rows)} rows, not {len(values)}")
+        return cells.new_ones(len(cells), dtype=torch.float64)
+    values = as_ratios(ratio(cells if numeric else x), "ratio")
+    values = values.detach().to(cells.device, torch.float64, copy=True).reshape(-1)
+    if len(values) != len(cells):
+        raise ValueError(f"ratio must give one value for each of {len(cells)} rows, not {len(values)}")
     return values

@@ -21,6 +21,8 @@ from ..selection.validation import (
 )
 from ..solvers import ConjugateGradient, Exact, Nystrom, Solver
 from ..state import saved_as
+from .learning import Learned
+from .patchwork import Patches, PatchSystem
 
 _FOLDS = 5
 _MOST_FOLDED_ROWS = 40_000  # more would sharpen no choice, and would only cost time
@@ -74,7 +76,7 @@ class Bench:
         x: Tensor,
         groups: Tensor,
         x_target: Tensor | None,
-        solver: Solver,
+        solver: Solver | Patches,
         sizes: Sizes,
         seed: int,
         closed_form: bool = True,
@@ -86,8 +88,9 @@ class Bench:
         self.sizes = sizes
         self.seed = seed
         self.grouped = group_count(groups) < len(x)
-        dense = len(x) <= sizes.leave_one_out_rows and factors_exactly(solver)
-        self.splits = [] if closed_form and dense else _enough_splits(groups, seed)
+        self.in_patches = isinstance(solver, Patches)
+        self.dense = closed_form and len(x) <= sizes.leave_one_out_rows and factors_exactly(solver)  # type: ignore[arg-type]
+        self.splits = [] if self.dense or (self.in_patches and not self.grouped) else _enough_splits(groups, seed)
         self.held = held_out_rows(self.splits) if self.splits else torch.arange(len(x), device=x.device)
 
     def can_weigh(self, weights: Tensor) -> bool:
@@ -96,23 +99,39 @@ class Bench:
         return all(part.sum() ** 2 / part.square().sum() >= 2 for part in parts)
 
     def ridge(self, kernel: nn.Module, y: Tensor, penalties: Sequence[float], weights: Tensor) -> Trial:
+        solver = self.solver
+        if isinstance(solver, Patches):
+            return self._in_patches(kernel, y, penalties[0], weights, solver)
         if not (self.splits or self.grouped):
-            path = ridge_path(kernel, self.x, y, penalties, weights, self.solver, leave_one_out=True)
+            path = ridge_path(kernel, self.x, y, penalties, weights, solver, leave_one_out=True)
             return Trial(penalties, path.loo_residuals, lambda index: path.select(index).forget_rows())
 
         def fit(index: int) -> KernelRidge:
-            ridge = KernelRidge(kernel, penalties[index], self.solver)
+            ridge = KernelRidge(kernel, penalties[index], solver)
             return ridge.fit(self.x, y, weights, x_target=self.x_target).forget_rows().release()
 
         if not self.splits:
             return Trial(penalties, left_out_residuals(kernel, self.x, y, penalties, weights, self.groups), fit)
-        fitter = part_fitter(kernel, self.x, y, penalties, weights, self.solver, True, self.x_target)
+        fitter = part_fitter(kernel, self.x, y, penalties, weights, solver, True, self.x_target)
         return Trial(penalties, held_out_residuals(fitter, self.x, y, self.splits), fit)
+
+    def _in_patches(self, kernel: nn.Module, y: Tensor, penalty: float, weights: Tensor, options: Patches) -> Trial:
+        def fit(rows: Tensor | slice) -> tuple[nn.Module, Tensor]:
+            return PatchSystem(kernel, self.x[rows], self.x_target, options).fit(
+                y[rows], len(self.x) * penalty, weights[rows]
+            )
+
+        if self.splits:
+            residuals = held_out_residuals(lambda rows: lambda x: fit(rows)[0](x)[None], self.x, y, self.splits)
+            return Trial([penalty], residuals, lambda _: fit(slice(None))[0])
+        model, residuals = fit(slice(None))
+        return Trial([penalty], residuals[None], lambda _: model)
 
     def doubly_robust(
         self, kernel: nn.Module, y: Tensor, penalties: Sequence[float], weights: Tensor, pilot_penalty: float
     ) -> Trial:
         target = self.target_sample(self.sizes.dense_target_rows)
+        assert isinstance(self.solver, Solver)
         pilot = KernelRidge(kernel, pilot_penalty, self.solver)
 
         def path(rows: Tensor | slice, tried: Sequence[float] = penalties) -> DoublyRobustPath:
@@ -127,10 +146,11 @@ class Bench:
     def gauge(self, kernel: nn.Module, penalty: float, weights: Tensor) -> tuple[Gauge, Tensor]:
         """The `Gauge` for a fit with these weights (n,), and what it reads (h,) at the rows when they are held out."""
         damping = len(self.x) * penalty
-        if not self.splits:
+        if self.dense:
             variances, ridge = left_out_variances(kernel, self.x, penalty, weights, self.groups)
             return Gauge(ridge, damping, 0.0), variances / damping
-        kept, held = (rows[:_GAUGE_ROWS] for rows in self.splits[0])
+        split = self.splits[0] if self.splits else holdout_order(len(self.x), self.seed, self.x.device).chunk(2)
+        kept, held = (rows[:_GAUGE_ROWS] for rows in split)
         ridge = KernelRidge(kernel, penalty).fit(self.x[kept], torch.zeros_like(weights[kept]), weights[kept])
         usual = float(ridge.variance(self.x[held]).max())
         return Gauge(ridge, damping, usual), torch.zeros_like(weights[self.held])
@@ -139,6 +159,15 @@ class Bench:
         """Up to ``size`` target rows, or source rows if there is no target."""
         rows = self.x if self.x_target is None else self.x_target
         return rows[holdout_order(len(rows), self.seed, rows.device)[:size]]
+
+
+def left_out_predictions(learned: Learned, sizes: Sizes) -> Tensor:
+    """(n, k): each row's labels as the likeliest fit to all other rows predicts them."""
+    x = learned.source.x
+    solver = Exact() if len(x) <= sizes.leave_one_out_rows else Patches.for_rows(x.shape[1], sizes, learned.seed)
+    bench = Bench(x, torch.arange(len(x), device=x.device), None, solver, sizes, learned.seed)
+    trial = bench.ridge(learned.kernel, learned.labels, [learned.penalty], learned.precisions)
+    return learned.link.inverse(learned.labels - trial.residuals[0])
 
 
 def _enough_splits(groups: Tensor, seed: int) -> list[Split]:

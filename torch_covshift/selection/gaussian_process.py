@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..kernels.base import check_kernel, is_plain
-from ..kernels.pairs import Block, Pairs, call_like_input, diagonal, distance_factors
-from ..kernels.stationary import Profile, Radial
+from ..kernels.base import check_kernel
+from ..kernels.pairs import diagonal
 from ..linalg.cholesky import factor_with_jitter
 from ..preprocessing.scaling import standardise
 from ..state import saved_as
+from .block_kernel import BlockKernel
 
 PRIOR_WIDTH = 1.25  # the standard deviation of every parameter around its start
 
@@ -94,13 +94,13 @@ class Process(nn.Module):
 
     def surrogate(self, blocks: Observations) -> Tensor:
         """A number with the gradient of the negative log likelihood: <C^-1 - a a', dC> / 2, for a = C^-1 y."""
-        signal, amplitude = self._signal(blocks), self.amplitude()
+        signal, amplitude = BlockKernel(self.kernel, blocks.x), self.amplitude()
         own, common = self._noise_parts(blocks, self.noise_level())
         with torch.no_grad():
-            inverse = self._inverse(blocks, signal * amplitude, own, common)
+            inverse = self._inverse(blocks, signal.total(amplitude), own, common)
             dual = inverse @ blocks.y.float()
             slope = inverse.baddbmm_(dual, dual.mT, beta=0.5, alpha=-0.5 / blocks.y.shape[-1])
-        total = amplitude * (slope.flatten() @ signal.flatten()) + (slope.diagonal(0, 1, 2) * own).sum()
+        total = amplitude * signal.inner_product(slope) + (slope.diagonal(0, 1, 2) * own).sum()
         if common is not None:
             total = total + (common.mT @ (slope * _same_group(blocks)) @ common).sum()
         return total
@@ -109,7 +109,7 @@ class Process(nn.Module):
     def residuals(self, blocks: Observations) -> Tensor:
         """(blocks, rows, k): each label less its prediction from the other rows of its block."""
         parts = self._noise_parts(blocks, self.noise_level())
-        inverse = self._inverse(blocks, self._signal(blocks) * self.amplitude(), *parts)
+        inverse = self._inverse(blocks, BlockKernel(self.kernel, blocks.x).total(self.amplitude()), *parts)
         return inverse @ blocks.y.float() / inverse.diagonal(0, 1, 2)[..., None]
 
     @torch.no_grad()
@@ -137,9 +137,6 @@ class Process(nn.Module):
     def noise_to_signal(self) -> Tensor:
         return self.noise_level() / self.log_amplitude.exp()
 
-    def _signal(self, blocks: Observations) -> Tensor:
-        return _LearningPairs(blocks.x, blocks.x).evaluate(self.kernel)
-
     def _noise_parts(self, blocks: Observations, level: Tensor | float) -> tuple[Tensor, Tensor | None]:
         """The variance (blocks, rows) of each row's own noise, and the deviation (blocks, rows, 1) of its group's."""
         variances = level * self.noise()(blocks.x)
@@ -154,7 +151,7 @@ class Process(nn.Module):
 
     def _log_likelihoods(self, blocks: Observations, ratios: Tensor, log_amplitudes: Tensor) -> Tensor:
         """(r, a) for C = amplitude (K + ratio N) + 1: one factor for each ratio serves all amplitudes."""
-        signal = self._signal(blocks).double() / self.size
+        signal = BlockKernel(self.kernel, blocks.x).total(1.0).double() / self.size
         noise = _with_noise(torch.zeros_like(signal), blocks, *self._noise_parts(blocks, 1.0))
         factors = factor_with_jitter(torch.addcmul(signal, ratios[:, None, None, None], noise), (0.0, *_JITTERS))
         sides = torch.cat([torch.ones_like(blocks.y[..., :1]), blocks.y], -1)
@@ -182,49 +179,3 @@ def _same_group(blocks: Observations) -> Tensor:
 def _with_noise(covariance: Tensor, blocks: Observations, own: Tensor, common: Tensor | None) -> Tensor:
     covariance.diagonal(0, 1, 2).add_(own)
     return covariance if common is None else covariance.addcmul_(common * _same_group(blocks), common.mT)
-
-
-class _LearningPairs(Pairs):
-    """Blocks of rows against themselves in float32, with the faster closed form for the gradient of radial kernels."""
-
-    def evaluate(self, kernel: Any) -> Block:
-        if is_plain(kernel, Radial):
-            return _RadialBlock.apply(self.scaled(kernel.scale(self.x.shape[-1]))[0], kernel.profile)
-        return super().evaluate(kernel).float()
-
-    def call(self, kernel: nn.Module) -> Block:
-        """A user's module need not know of batches."""
-        return torch.stack([call_like_input(kernel, rows, rows) for rows in self.x])
-
-
-class _SameDistances(Pairs):
-    """For a profile and its slope at the same distances, which then share one root and one exponential."""
-
-    root: Block = None
-    decay: Block = None
-
-    def sqrt(self, block: Block) -> Block:
-        self.root = super().sqrt(block) if self.root is None else self.root
-        return self.root
-
-    def exp_minus(self, block: Block) -> Block:
-        self.decay = super().exp_minus(block) if self.decay is None else self.decay
-        return self.decay
-
-
-class _RadialBlock(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, profile: Profile) -> Tensor:
-        left, right = distance_factors(rows, rows)
-        squared = (left @ right.mT).float().clamp_min_(0)
-        squared.diagonal(0, 1, 2).zero_()
-        pairs = _SameDistances(rows, rows)
-        if context.needs_input_grad[0]:
-            context.save_for_backward(rows.float(), profile.slope(squared, pairs))
-        return profile(squared, pairs)
-
-    @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        rows, slopes = context.saved_tensors
-        pulls = outer * slopes  # symmetric, as the likelihood's gradient is
-        return 4 * (pulls.sum(-1, keepdim=True) * rows - pulls @ rows).double(), None

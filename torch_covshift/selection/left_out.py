@@ -46,7 +46,7 @@ def left_out_residuals(
         return ridge_path(kernel, x, y, penalties, weights, solver, intercept, leave_one_out=True).loo_residuals
     y = y - y.mean(0) * intercept
     residuals = y.new_empty(len(penalties), *y.shape)
-    prepared = _prepared(kernel, x, penalties[0], _positive(weights), intercept)
+    prepared = _prepared(kernel, x, penalties[0], positive_weights(weights), intercept)
     for index, penalty in enumerate(penalties):
         inverse = prepared.at([penalty]).inverse()  # type: ignore[attr-defined]
         dual = inverse @ y
@@ -60,7 +60,7 @@ def left_out_variances(
     kernel: nn.Module, x: Tensor, penalty: float, weights: Tensor, groups: Tensor
 ) -> tuple[Tensor, KernelRidge]:
     """`KernelRidge.variance` at each row (n,) for the fit without its group, and a fit of all rows to labels of 0."""
-    weights = _positive(weights)
+    weights = positive_weights(weights)
     prepared = _prepared(kernel, x, penalty, weights, True)
     variances = torch.empty_like(weights)
     for rows, covariances in _covariances(prepared.inverse(), groups):
@@ -84,7 +84,7 @@ def _covariances(inverse: Tensor, groups: Tensor) -> Iterator[tuple[Tensor, Tens
         yield rows, torch.linalg.inv(inverse[rows[:, :, None], rows[:, None]])
 
 
-def _positive(weights: Tensor) -> Tensor:
+def positive_weights(weights: Tensor) -> Tensor:
     return weights.clamp_min(_LEAST_WEIGHT * weights.max())
 
 

@@ -28,6 +28,7 @@ from .gaussian_process import NoiseModel as NoiseModel
 
 _BLOCK_ROWS = 340  # on a CPU: three such blocks learn as well as one of 1,000 rows, at a third of the cost
 _BLOCKS = 3  # in each step
+_STEPS_PER_DRAW = 6  # whose blocks come from one evaluation of the kernel
 _MOST_ROWS = 50_000
 _FEWEST_STEPS = 30  # and as many again for each tenfold of the rows that a step sees
 _LEARNING_RATE = 0.2
@@ -138,7 +139,7 @@ class _Learner:
         self.steps = steps or round(_FEWEST_STEPS * (1 + math.log10(self.count / self.step_rows)))
 
     def learn(self, start: Process) -> tuple[Process, Level]:
-        self.checked = self._blocks(start.kernel, self.step_rows)
+        self.checked = self._blocks(start.kernel, [self.step_rows])[0]
         learned = self._descended(start)
         level = learned.level(self.checked)
         margin = _SAMPLING_ERROR * self.step_rows * (self.count > self.step_rows)
@@ -191,9 +192,8 @@ class _Learner:
         values.copy_(origin)
 
         mean, square = torch.zeros_like(values), torch.zeros_like(values)
-        for step in range(1, self.steps + 1):
-            patch = round(self.step_rows * (self.count / self.step_rows) ** self.random.random())
-            slope = gradient(self._blocks(process.kernel, patch))
+        for step, blocks in zip(range(1, self.steps + 1), self._draws(process.kernel)):
+            slope = gradient(blocks)
             slope.add_(values - origin, alpha=self.step_rows / self.count / PRIOR_WIDTH**2)
             mean.lerp_(slope, 1 - _MEAN_MEMORY)
             square.lerp_(slope.square(), 1 - _SQUARE_MEMORY)
@@ -204,20 +204,29 @@ class _Learner:
             parameter.data = parameter.data.to(dtype, copy=True)
         return process
 
-    def _blocks(self, kernel: nn.Module, drawn: int) -> Observations:
-        """Equal slabs of rows that are alike under the kernel, cut from the closest patch of ``drawn`` random rows."""
+    def _draws(self, kernel: nn.Module) -> Iterator[Observations]:
+        """Blocks for step after step, from patches of every density between that of one step's rows and of all."""
+        while True:
+            sizes = self.step_rows * (self.count / self.step_rows) ** self.random.random(_STEPS_PER_DRAW)
+            yield from self._blocks(kernel, sizes.round().astype(int).tolist())
+
+    def _blocks(self, kernel: nn.Module, sizes: list[int]) -> list[Observations]:
+        """For each size: equal slabs of rows that the kernel finds alike, from the closest patch of so many rows."""
         parts = math.ceil(self.step_rows / self.block_rows)
         if parts == 1:
-            return self.rows.take(None)  # type: ignore[arg-type]
+            return [self.rows.take(None)] * len(sizes)  # type: ignore[arg-type]
         # The rows are in random order, so any run of them is a random sample.
         first = int(self.random.integers(self.count))
-        index = torch.arange(first, first + drawn, device=self.rows.x.device) % self.count
+        index = torch.arange(first, first + max(sizes), device=self.rows.x.device) % self.count
         pool = self.rows.x[index]
-        likeness = Pairs(pool, pool[:2]).evaluate(kernel)
-        size = self.step_rows - self.step_rows % parts
-        patch = _order(diagonal(kernel, pool) - 2 * likeness[:, 0])[:size] if drawn > self.step_rows else slice(size)
-        side = likeness[:, 0] - likeness[:, 1]
-        return self.rows.take(index[patch][_order(side[patch])].view(parts, -1))
+        anchors = pool[:: len(pool) // (2 * len(sizes))][: 2 * len(sizes)]
+        likeness, own = Pairs(pool, anchors).evaluate(kernel).unflatten(1, (-1, 2)), diagonal(kernel, pool)
+        kept, found = self.step_rows - self.step_rows % parts, []
+        for size, pair in zip(sizes, likeness.unbind(1)):
+            rows = (torch.arange(size, device=pool.device) + int(self.random.integers(len(pool)))) % len(pool)
+            rows = rows[_order((own - 2 * pair[:, 0])[rows])[:kept] if size > self.step_rows else slice(kept)]
+            found.append(self.rows.take(index[rows[_order((pair[:, 0] - pair[:, 1])[rows])]].view(parts, -1)))
+        return found
 
 
 def _score(result: tuple[Level, Process]) -> float:

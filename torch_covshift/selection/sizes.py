@@ -21,6 +21,7 @@ class Sizes:
     exact_rows: int = 25_000
     centres: int = 2000
     dense_target_rows: int = 4000
+    patch_rows: int = 512
 
 
 def sizes_for(device: torch.device) -> Sizes:
@@ -44,4 +45,5 @@ def sizes_for(device: torch.device) -> Sizes:
         exact_rows=int(usual.exact_rows * speed**0.5),  # a product with the kernel matrix takes time rows^2
         centres=dense(usual.centres),
         dense_target_rows=dense(usual.dense_target_rows),
+        patch_rows=dense(usual.patch_rows),
     )

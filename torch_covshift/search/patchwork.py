@@ -1,0 +1,217 @@
+"""Ridge regression in linear time that keeps local detail: exact within patches, and of low rank between them.
+
+The kernel matrix is taken as F F' + D, where F holds Nyström features and level effects, and D is what they miss
+within each patch, plus the noise. That is Snelson and Ghahramani's partially independent conditional (2007). Woodbury's
+identity gives its inverse, and so the fit and the residual of every row when it is left out.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels import Sum
+from ..kernels.base import is_plain, terms
+from ..kernels.levels import SameLevel
+from ..kernels.pairs import Pairs
+from ..kernels.tree import ColumnRange
+from ..linalg.blas import gram, lower_inverse, lower_matmul, matmul, matmul_lower
+from ..linalg.cholesky import factor_with_jitter
+from ..operators import build_operator
+from ..runtime.memory import free_bytes
+from ..selection.left_out import positive_weights
+from ..selection.sizes import Sizes
+from ..selection.validation import holdout_order
+from ..state import frozen_copy, saved_as
+from .matching import coordinates
+from .patches import Cuts, cut_into_patches
+
+MOST_LEVELS = 4096  # with an effect of their own, in all categories together: their system is dense
+
+_CENTRE_JITTERS = (1e-6, 1e-4)
+_PATCH_JITTERS = (0.0, 1e-8, 1e-6, 1e-4)
+_MOST_WEIGHTS = 2**24  # of patches at queries, held at once
+_MOST_KEPT_BYTES = 2**30  # of solved features; those of further patches are computed twice
+DTYPE = torch.float64
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The options of the method, which stands where a `Solver` would."""
+
+    centres: int
+    rows: int  # in a patch, at most
+    seed: int
+    approximate = True
+
+    @classmethod
+    def for_rows(cls, width: int, sizes: Sizes, seed: int) -> Self:
+        """As many centres as a patch has rows, or more for wide rows, whose linear trend alone has rank ``width``."""
+        return cls(max(sizes.patch_rows, min(2 * width, sizes.centres)), sizes.patch_rows, seed)
+
+    def describe(self) -> str:
+        return f"Patches of up to {self.rows:,} near rows, joined by {self.centres:,} centres"
+
+
+@saved_as("Patchwork")
+class Patchwork(nn.Module):
+    """intercept + level effects + sum_p weight_p(x) [k(x, centres) shared_p + k(x, rows_p) own_p]."""
+
+    def __init__(self, kernel: nn.Module, cuts: Cuts, columns: list[int], **tensors: Tensor) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.columns = columns  # of the codes
+        for name, tensor in (tensors | vars(cuts)).items():
+            self.register_buffer(name, tensor)
+
+    normals: Tensor
+    offsets: Tensor
+    paths: Tensor
+    centres: Tensor  # (m, d)
+    rows: Tensor  # (patches, b, d), of which a last one may be padding
+    shared: Tensor  # (patches, m, k)
+    own: Tensor  # (patches, b, k)
+    effects: Tensor  # (codes, levels + 1, k); the last is 0, for a new level
+    intercept: Tensor  # (k,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(q, d) to (q, k) in float64, differentiable in x."""
+        if torch.compiler.is_compiling():
+            values = self._every_patch(x)
+        else:
+            values = torch.cat([self._near_patches(part) for part in x.split(_MOST_WEIGHTS // len(self.rows))])
+        effects = (table[x[:, column].long()] for column, table in zip(self.columns, self.effects))
+        return sum(effects, values + self.intercept)
+
+    def _weights(self, x: Tensor) -> Tensor:
+        return Cuts(self.normals, self.offsets, self.paths)(coordinates(self.kernel, x))
+
+    def _near_patches(self, x: Tensor) -> Tensor:
+        weights = self._weights(x)
+        values = x.new_zeros(len(x), len(self.intercept))
+        patches, queries = weights.T.nonzero().T
+        for patch, near in enumerate(queries.split(patches.bincount().tolist())):
+            if len(near):
+                operator = build_operator(self.kernel, x[near], torch.cat([self.centres, self.rows[patch]]), x.dtype)
+                found = operator.apply(torch.cat([self.shared[patch], self.own[patch]]))
+                values.index_put_((near,), weights[near, patch, None] * found, accumulate=True)
+        return values
+
+    def _every_patch(self, x: Tensor) -> Tensor:
+        """The same with no step that depends on the data."""
+        to_centres = Pairs(x, self.centres).evaluate(self.kernel)
+        to_rows = Pairs(x, self.rows.flatten(0, 1)).evaluate(self.kernel).unflatten(1, self.rows.shape[:2])
+        values = to_centres @ self.shared + to_rows.transpose(0, 1) @ self.own
+        return (self._weights(x).T[:, :, None] * values).sum(0)
+
+
+class _Patch(NamedTuple):
+    """D^-1 applied on one patch of b rows, whose features are the ``columns`` (f,) of F."""
+
+    columns: Tensor
+    features: Tensor  # (b, f): D^-1 F
+    labels: Tensor  # (b, k): D^-1 y
+    diagonal: Tensor  # (b,) of D^-1
+
+
+class PatchSystem:
+    """The patches and centres for one kernel on rows x (n, d). Half the centres are rows of ``x_target``, if given."""
+
+    def __init__(self, kernel: nn.Module, x: Tensor, x_target: Tensor | None, options: Patches) -> None:
+        self.x = x
+        self.kernel, levels = _split_off_levels(frozen_copy(kernel, x.device))
+        self.patches, self.cuts = cut_into_patches(coordinates(self.kernel, x), options.rows)
+        self.centres = _centres(x[torch.cat(self.patches)], x_target, options)
+        between = build_operator(self.kernel, self.centres, self.centres, torch.float64).block()
+        self.whitening = lower_inverse(factor_with_jitter(between, _CENTRE_JITTERS))
+        self.code_columns = list(levels)
+        self.deviations = x.new_tensor(list(levels.values())).sqrt()
+        self.codes = x[:, self.code_columns].long()
+        self.places = _level_places(self.codes, len(self.centres) + 1)
+
+    def fit(self, y: Tensor, damping: float, weights: Tensor) -> tuple[Patchwork, Tensor]:
+        """The fit to labels (n, k) with noise ``damping / weights`` (n,), and its leave-one-out residuals (n, k)."""
+        noise, count = damping / positive_weights(weights), len(self.centres)
+        size = count + 1 + int((self.places >= 0).sum())
+        precision = torch.eye(size, dtype=y.dtype, device=y.device)
+        precision[count, count] = 0  # the intercept is free
+        pulls = y.new_zeros(size, y.shape[1])
+        kept: list[_Patch] = []
+        room = min(_MOST_KEPT_BYTES, free_bytes(y.device) // 4)
+        for rows in self.patches:
+            patch, products, pull = self._solved(rows, y, noise)
+            precision[patch.columns[:, None], patch.columns] += products
+            pulls[patch.columns] += pull
+            room -= patch.features.nbytes
+            kept += [patch] * (room > 0)
+        root = lower_inverse(factor_with_jitter(precision, _PATCH_JITTERS))
+        covariance = gram(root.T)
+        means = covariance @ pulls
+        own = y.new_zeros(len(self.patches), max(map(len, self.patches)), y.shape[1])
+        residuals = torch.empty_like(y)
+        for index, rows in enumerate(self.patches):
+            patch = kept[index] if index < len(kept) else self._solved(rows, y, noise)[0]
+            features = patch.features.double()
+            own[index, : len(rows)] = dual = patch.labels - features @ means[patch.columns]
+            explained = matmul(features, covariance[patch.columns[:, None], patch.columns]).mul_(features).sum(1)
+            residuals[rows] = dual / (patch.diagonal - explained).clamp_min(1e-6 * patch.diagonal)[:, None]
+        return self._model(means, own), residuals
+
+    def _solved(self, rows: Tensor, y: Tensor, noise: Tensor) -> tuple[_Patch, Tensor, Tensor]:
+        """Also F' D^-1 F and F' D^-1 y."""
+        x, count = self.x[rows], len(self.centres)
+        block = build_operator(self.kernel, torch.cat([self.centres, x]), x, DTYPE).block()
+        smooth = lower_matmul(self.whitening.to(DTYPE), block[:count])
+        places = self.places.gather(1, self.codes[rows].T)
+        missed = block[count:] - gram(smooth.T).to(DTYPE)
+        # A level too rare for a column of its own counts as noise.
+        missed.diagonal().add_(noise[rows] + self.deviations.square() @ (places < 0).double())
+        root = lower_inverse(factor_with_jitter(missed, _PATCH_JITTERS))
+        levels = places[places >= 0].unique()
+        indicators = ((places[:, :, None] == levels) * self.deviations[:, None, None]).sum(0)
+        features = torch.cat([smooth.T, torch.ones_like(smooth[:1]).T, indicators.to(DTYPE)], 1)
+        halves, labels = lower_matmul(root, features), root.double() @ y[rows]
+        columns = torch.cat([torch.arange(count + 1, device=x.device), levels])
+        solved = matmul_lower(halves.T, root).T
+        patch = _Patch(columns, solved, root.double().T @ labels, root.square().sum(0).double())
+        return patch, gram(halves.T), halves.double().T @ labels
+
+    def _model(self, means: Tensor, own: Tensor) -> Patchwork:
+        count = len(self.centres)
+        rows = self.x[nn.utils.rnn.pad_sequence(self.patches, batch_first=True)]
+        # The centres already account for part of what each patch's own rows add.
+        overlaps = [
+            build_operator(self.kernel, self.centres, part, torch.float64).multiply(dual)
+            for part, dual in zip(rows, own)
+        ]
+        shared = self.whitening.T @ (means[:count] - self.whitening @ torch.stack(overlaps))
+        effects = means[self.places] * (self.deviations[:, None] * (self.places >= 0))[:, :, None]
+        tensors = {"centres": self.centres, "rows": rows, "shared": shared, "own": own, "effects": effects}
+        return Patchwork(self.kernel, self.cuts, self.code_columns, intercept=means[count].clone(), **tensors)
+
+
+def _split_off_levels(kernel: nn.Module) -> tuple[nn.Module, dict[int, float]]:
+    """The kernel without its level effects, and the variance of those for each column of codes."""
+    found = [term for term in terms(kernel) if is_plain(term.leaf, SameLevel)]
+    levels = {cast(ColumnRange, term.transforms[0]).start: float(term.scale) for term in found}
+    return (Sum(*cast(Sum, kernel).parts()[: -len(levels)]) if levels else kernel), levels
+
+
+def _centres(ordered: Tensor, x_target: Tensor | None, options: Patches) -> Tensor:
+    """Evenly from all patches, whose rows are ``ordered`` (n, d), and at random from the target."""
+    drawn = ordered[:0] if x_target is None else x_target[holdout_order(len(x_target), options.seed, ordered.device)]
+    drawn = drawn[: options.centres // 2]
+    return torch.cat([ordered[:: math.ceil(len(ordered) / (options.centres - len(drawn)))], drawn])
+
+
+def _level_places(codes: Tensor, first: int) -> Tensor:
+    """(c, levels + 1) for codes (n, c): each frequent level's column of F, from ``first`` on, and -1 for the others."""
+    counts = codes.new_zeros(codes.shape[1], int(codes.max()) + 2 if codes.numel() else 1)
+    for column, row in zip(codes.T, counts):
+        row[:] = column.bincount(minlength=len(row))
+    chosen = counts.flatten().argsort(descending=True, stable=True)[: min(MOST_LEVELS, int(counts.count_nonzero()))]
+    places = torch.full_like(counts, -1)
+    places.view(-1)[chosen] = first + torch.arange(len(chosen), device=codes.device)
+    return places
