@@ -104,6 +104,13 @@ def compare_sizes(shift: Shift, counts: list[int]) -> None:
         row(name, *[cell for seconds, ratio in runs for cell in (seconds, shift.error(ratio))])
 
 
+def compare_widths(widths: list[int], counts: list[int]) -> None:
+    header("Classifier, features", *(f"{count:,} rows: {what}" for count in counts for what in ("s", "error")))
+    for shift in (Shift(width, 3, 0.5, 0.8) for width in widths):
+        runs = [timed(partial(ESTIMATORS["Classifier"], *shift.draw(count)), budget=0.5) for count in counts]
+        row(shift.width, *[cell for seconds, ratio in runs for cell in (seconds, shift.error(ratio))])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="small sizes only")
@@ -113,6 +120,7 @@ def main() -> None:
         fit(*shifts[0].draw(50))
     compare_with_densratio(shifts[:1] if quick else shifts, 2_000, 1 if quick else 3)
     compare_sizes(shifts[-1], [200, 2_000] if quick else [200, 20_000, 200_000])
+    compare_widths([200] if quick else [20, 200, 2_000], [200] if quick else [500, 5_000])
 
 
 if __name__ == "__main__":

@@ -56,7 +56,8 @@ def as_series(data: Data) -> "Series[Any] | None":
 
 def as_array(data: Data) -> np.ndarray:
     """As ``np.asarray``, but the dates of a column are in UTC, and its missing values stay missing."""
-    series = as_series(data)
+    is_numpy = isinstance(kind := getattr(data, "dtype", None), np.dtype) and kind.kind in "biuf"
+    series = None if is_numpy else as_series(data)
     if series is None:
         return np.asarray(data)
     if series.implementation.is_pyarrow() and series.dtype == _narwhals().Categorical:

@@ -177,7 +177,7 @@ def _as_tensor(data: Data, name: str, columns: Columns, first_row: int = 0, fini
 
 def _frame_array(frame: Data, name: str, names: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
     if wanted == names and len(set(names)) == len(names) and is_float_block(frame):
-        return _as_array(frame, name)
+        return _as_array(frame.to_numpy(), name)
     parts = zip(wanted, named_columns(frame, name, wanted))
     return np.stack([_as_array(part, f"column {column!r} of {name}") for column, part in parts], 1)
 

@@ -37,7 +37,11 @@ class RatioFit:
 
 
 class Ratio(Model[RatioFit]):
-    """An estimate of q(x) / p(x) from a sample of each. Subclasses say how it is fitted."""
+    """An estimate of q(x) / p(x) from a sample of each. Subclasses say how it is fitted.
+
+    Args:
+        seed: one seed gives one fit.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -123,5 +127,9 @@ class Ratio(Model[RatioFit]):
         return ratios.to(rows.dtype)
 
     def estimate(self, samples: Samples) -> tuple[Function, Tensor]:
-        """The ratio as a function of rows in common units, and its (n,) float64 values for the source rows."""
+        """The ratio as a function of rows in common units, and its (n,) float64 values for the source rows.
+
+        Args:
+            samples: the features of both, with their weights, groups and units.
+        """
         raise NotImplementedError

@@ -22,18 +22,35 @@ _MOST_BALANCES = 10  # lines of the text
 @saved_as("Diagnostics")
 @dataclass(frozen=True)
 class Diagnostics:
+    """What `diagnose` found, for ratios w. Print it, or read its fields.
+
+    Args:
+        source_rows: n.
+        target_rows: m.
+        effective_sample_size: (sum w)^2 / sum w^2.
+        max_ratio: max w / mean w, which estimates the largest ratio from below.
+        second_moment: mean w^2 / (mean w)^2: how many times weighting raises the variance of a mean.
+        tail_index: above 1/2, the true second moment is infinite; None for a short or tied tail.
+        threshold: the truncation level.
+        share_truncated: of the source rows, those whose weight is above it.
+        overlap: the share of target rows that the source covers.
+        without_overlap: the columns that lack overlap on their own, worst first.
+        features: one for each column that takes part, in their order.
+        left_out: ids, free text and columns without a value in the source.
+    """
+
     source_rows: int
     target_rows: int
-    effective_sample_size: float  # (sum w)^2 / sum w^2
-    max_ratio: float  # max w / mean w, which estimates the largest ratio from below
-    second_moment: float  # mean w^2 / (mean w)^2: how many times weighting raises the variance of a mean
-    tail_index: float | None  # above 1/2, the true second moment is infinite; None for a short or tied tail
+    effective_sample_size: float
+    max_ratio: float
+    second_moment: float
+    tail_index: float | None
     threshold: float
-    share_truncated: float  # of the source rows whose weight is above the threshold
-    overlap: float  # the share of target rows that the source covers
-    without_overlap: tuple[str, ...]  # the features that lack overlap on their own, worst first
-    features: tuple[FeatureShift, ...]  # in the order of the columns
-    left_out: tuple[str, ...] = ()  # ids, free text and columns without a value in the source
+    share_truncated: float
+    overlap: float
+    without_overlap: tuple[str, ...]
+    features: tuple[FeatureShift, ...]
+    left_out: tuple[str, ...] = ()
 
     @property
     def shifted(self) -> tuple[str, ...]:

@@ -20,8 +20,12 @@ _MOST_STEPS = 100
 class KLIEP(KernelRatio):
     """r = c . b, where c >= 0 maximises the target's mean of log r, given that the source's mean of r is 1.
 
-    b holds 1 and Gaussians on target rows. ``lengthscale`` is in standard deviations of the features, and chosen by
-    cross-validation if None.
+    b holds 1 and Gaussians on target rows.
+
+    Args:
+        lengthscale: in standard deviations of the features; by default chosen by cross-validation.
+        num_centers: the number of Gaussians; default 100.
+        seed: one seed gives one fit; default 0.
     """
 
     penalties = (math.inf, 0.0)  # the constant 1, or the plain maximum

@@ -24,8 +24,14 @@ class KMM(KernelRatio):
     """The weights 0 <= w <= bound with mean 1 that minimise |mean_i w_i phi(x_i) - mean_j phi(z_j)|^2 + penalty var(w).
 
     phi is a Gaussian kernel's Nyström map. The source rows get exactly these weights, which have the form
-    clamp(f(x), 0, bound); other rows get the same function. ``lengthscale`` is in standard deviations of the
-    features. It and ``penalty`` are chosen by cross-validation if None.
+    clamp(f(x), 0, bound); other rows get the same function.
+
+    Args:
+        bound: the largest weight; default 1000.
+        lengthscale: in standard deviations of the features; by default chosen by cross-validation.
+        penalty: by default chosen likewise.
+        num_centers: of the map; default 200.
+        seed: one seed gives one fit; default 0.
     """
 
     def __init__(

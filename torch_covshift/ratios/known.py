@@ -14,7 +14,12 @@ from ..state import saved_as
 
 @saved_as("Known")
 class Known(nn.Module):
-    """q(x) / p(x) for two ``torch.distributions``. A scalar distribution applies to each feature independently."""
+    """q(x) / p(x) for two ``torch.distributions``. A scalar distribution applies to each feature independently.
+
+    Args:
+        source: p.
+        target: q.
+    """
 
     def __init__(self, *, source: Distribution, target: Distribution) -> None:
         super().__init__()
@@ -25,7 +30,11 @@ class Known(nn.Module):
 
     @full_precision()
     def forward(self, x: Data) -> Any:
-        """(n, d) to (n,). It is 0 where the target has no density, and infinite where only the source has none."""
+        """(n,) ratios: 0 where the target has no density, and infinite where only the source has none.
+
+        Args:
+            x: (n, d) rows.
+        """
         rows = as_features(x)
         source, target = (_log_density(getattr(self, name), rows.double(), name) for name in ("source", "target"))
         return like_input((target - source).exp().where(target > -torch.inf, 0).to(rows.dtype), x)

@@ -29,8 +29,13 @@ def truncate(
     """min(ratios, threshold), where the threshold is sqrt(n * second_moment) unless it is given.
 
     The second moment defaults to its lower bound, 1. It is not estimated from the ratios: that would make the
-    threshold their Euclidean norm, which truncates nothing. With a torch.distributed ``group``, n counts the rows of
-    all processes.
+    threshold their Euclidean norm, which truncates nothing.
+
+    Args:
+        ratios: (n,) non-negative values.
+        threshold: a level of your own, in place of that formula.
+        second_moment: a bound on the source's mean squared ratio; default 1.
+        group: a torch.distributed group, whose processes' rows all count in n; by default none.
     """
     team = Team(group)
     with team.together():

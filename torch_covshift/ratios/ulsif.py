@@ -14,8 +14,14 @@ class ULSIF(KernelRatio):
     """r = max(0, c . b), where c = (H + penalty I)^-1 h and b holds an unpenalised 1 and Gaussians on target rows.
 
     h is the target's mean of b, and H the mean of b b' under (1 - alpha) p + alpha q, so that r estimates
-    q / ((1 - alpha) p + alpha q): uLSIF for alpha = 0 and RuLSIF above it. ``lengthscale`` is in standard
-    deviations of the features. It and ``penalty`` are chosen by cross-validation if None.
+    q / ((1 - alpha) p + alpha q): uLSIF for alpha = 0 and RuLSIF above it.
+
+    Args:
+        alpha: at least 0 and below 1; default 0.
+        lengthscale: in standard deviations of the features; by default chosen by cross-validation.
+        penalty: by default chosen likewise.
+        num_centers: the number of Gaussians; default 100.
+        seed: one seed gives one fit; default 0.
     """
 
     def __init__(
