@@ -38,13 +38,18 @@ def as_matrix(x: Matrix, name: str, width: int | None = None) -> Matrix:
     return x
 
 
-def as_labels(data: Data, x: Tensor, name: str = "y", *, columns: Columns = None, first_row: int = 0) -> Tensor:
-    """Finite (n,) or (n, k) labels in float64 on the device of ``x``. A DataFrame is aligned to ``columns`` by name."""
+def as_labels(
+    data: Data, x: Tensor, name: str = "y", *, columns: Columns = None, first_row: int = 0, widen: bool = True
+) -> Tensor:
+    """Finite (n,) or (n, k) labels on the device of ``x``, in float64 unless ``widen`` is false.
+
+    A DataFrame is aligned to ``columns`` by name.
+    """
     y = _as_tensor(data, name, columns, first_row)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"{name} must have shape (rows,) or (rows, outputs), not {tuple(y.shape)}")
     require_same_length(x, y, name)
-    return y.to(x.device, torch.float64)
+    return y.to(x.device, torch.float64 if widen else y.dtype)
 
 
 def as_weights(data: Data, x: Tensor, name: str = "weights", *, first_row: int = 0) -> Tensor:

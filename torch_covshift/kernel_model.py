@@ -1,6 +1,6 @@
 """What every fitted kernel expansion offers: predictions, variances, and how its solve went."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,12 +12,15 @@ from .kernels import RBF
 from .kernels.base import as_kernel, check_kernel
 from .kernels.median import set_medians
 from .queries import as_queries, row_wise
-from .rows import Rows
+from .rows import Rows, as_rows
 from .runtime.precision import full_precision
+from .runtime.process import is_traced
 from .solvers import Exact, Job, Prepared, Problem, Solution, Solver, choose
 from .solvers.base import check_solver
 from .solvers.dual.base import RowWeights
+from .solvers.few_queries import FewQueries, are_few
 from .solvers.precision import label_dtype, prediction_dtype
+from .solvers.probes import SMALL_FIT, LabelledSample, Probes
 from .solvers.variances import Evidence, Variances
 from .state import Model, fingerprint, frozen_copy, saved_as
 
@@ -33,16 +36,33 @@ class RidgeFit:
     evidence: Evidence | None = None  # None in format 1, and after `forget_rows`
     label_dtype: torch.dtype = torch.float32  # the narrowest in which predictions keep the labels' digits
     target: Tensor | None = None  # the rows of x_target that an exact fit watched, for `refit` to watch again
+    sample: tuple[Tensor, Tensor] | None = None  # the places and labels of some rows, if `for_many_rows` needs them
 
     @classmethod
     def of(cls, problem: Problem, solution: Solution, evidence: Evidence | None) -> Self:
         rows = problem.rows
+        sample = None
         if rows.dtype == torch.float32:
-            solution = replace(solution, dtype=prediction_dtype(solution, problem.probes))
+            # Trying float32 would add a third to the time of a small fit, so it waits for a call that could gain.
+            if rows.count <= SMALL_FIT and problem.target is None and isinstance(evidence, RowWeights):
+                sample = problem.labelled_sample.places, problem.labelled_sample.y
+            else:
+                solution = replace(solution, dtype=prediction_dtype(solution, problem.probes))
         dtype = label_dtype(problem.labelled_sample.y)
         watched = problem.target is not None and solution.iterations and isinstance(evidence, RowWeights)
         target = problem.probes.target if watched else None
-        return cls(solution, problem.penalties, rows.label_shape, rows.width, rows.columns, evidence, dtype, target)
+        shapes = rows.label_shape, rows.width, rows.columns
+        return cls(solution, problem.penalties, *shapes, evidence, dtype, target, sample)
+
+    @torch.no_grad()
+    def for_many_rows(self) -> Solution:
+        """The solution with the least precision in which its predictions are accurate."""
+        if self.sample is None or self.evidence is None:
+            return self.solution
+        (places, labels), x = self.sample, self.solution.centers
+        rows = as_rows(x, x.new_zeros(len(x)))
+        probes = Probes.of(rows, LabelledSample(x[places], labels, places), None, self.evidence.intercept)
+        return replace(self.solution, dtype=prediction_dtype(self.solution, probes))
 
 
 @dataclass
@@ -52,6 +72,8 @@ class Workspace:
     prepared: Prepared | None = None
     labels: Tensor | None = None  # (n, k): those of the last solve, where they are not the prepared problem's own
     variances: Variances | None = None
+    for_few_rows: FewQueries | None = None
+    for_many_rows: Solution | None = None
 
 
 class KernelModel(Model[RidgeFit]):
@@ -105,7 +127,7 @@ class KernelModel(Model[RidgeFit]):
 
     def forget_rows(self) -> Self:
         """Drop what only `variance` and `refit` need: the weights, and any rows or summary besides the centres."""
-        self.state = replace(self.state, evidence=None, target=None)
+        self.state = replace(self.state, solution=self.state.for_many_rows(), evidence=None, target=None, sample=None)
         return self
 
     @property
@@ -141,7 +163,20 @@ class KernelModel(Model[RidgeFit]):
     @full_precision()
     def _predictions(self, x: Data) -> Tensor:
         state, rows = self.state, self._queries(x)
-        return self._shaped(state.solution(rows).movedim(1, 0)).to(torch.promote_types(rows.dtype, state.label_dtype))
+        values = self._evaluator(rows)(rows).movedim(1, 0)
+        return self._shaped(values).to(torch.promote_types(rows.dtype, state.label_dtype))
+
+    def _evaluator(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
+        """The solution in the form that is quickest on these rows."""
+        state = self.state
+        if is_traced():
+            return state.solution
+        workspace = self._workspace
+        if are_few(rows, state.solution.centers):
+            workspace.for_few_rows = workspace.for_few_rows or FewQueries(state.solution)
+            return workspace.for_few_rows
+        workspace.for_many_rows = workspace.for_many_rows or state.for_many_rows()
+        return workspace.for_many_rows
 
     @full_precision()
     def _variances(self, x: Data) -> Tensor:
@@ -167,7 +202,7 @@ class KernelModel(Model[RidgeFit]):
             kernel = frozen_copy(self.kernel, rows.device)
         set_medians(kernel, rows)
         with rows.team.together():
-            for x, _, _ in rows:
+            for x, _, _ in rows.as_given():
                 check_kernel(kernel, x)
             target = None if x_target is None else rows.as_features(x_target, "x_target")
         return Problem(kernel, rows, penalties, self.intercept, leave_one_out, target)

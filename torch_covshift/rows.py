@@ -25,11 +25,12 @@ from .runtime.randomness import uniform_at
 from .runtime.team import ALONE, Team
 
 _BATCH_VALUES = 2**22  # of x and y together, in one batch read from disk or sent to a device
+_CACHED_VALUES = 2**18  # labels that are widened at a time, so that the copy stays in a CPU's cache
 
 
 class Batch(NamedTuple):
     x: Tensor  # (n, d), in the user's precision
-    y: Tensor  # (n,) or (n, k) as given, and (n, k) from `Rows`; float64
+    y: Tensor  # (n,) or (n, k) in the user's precision, and (n, k) in float64 from iterating over `Rows`
     weights: Tensor  # (n,), float64
 
 
@@ -68,9 +69,18 @@ class Rows:
         return self.sample(1, 0)[0]
 
     def __iter__(self) -> Iterator[Batch]:
+        for x, y, weights in self.as_given():
+            yield Batch(x, self._wide_labels if self.resident and y.dtype != torch.float64 else y.double(), weights)
+
+    def as_given(self) -> Iterator[Batch]:
+        """The batches with labels (n, k) that may be float32: a float64 copy of many takes longer than a linear fit."""
         for x, y, weights in self.read():
             y = y if y.ndim == 2 else y[:, None]
             yield Batch(x.to(self.device, self.dtype), y.to(self.device), weights.to(self.device))
+
+    @cached_property
+    def _wide_labels(self) -> Tensor:
+        return next(self.as_given()).y.double()
 
     def whole(self) -> Batch:
         """A copy of every process's rows."""
@@ -90,7 +100,7 @@ class Rows:
         most = max(sizes) + 1
         places = range(self.first, self.first)
         kept: list[Tensor] = []
-        for batch in self:
+        for batch in self.as_given():
             places = range(places.stop, places.stop + len(batch.x))
             scores, noise = importance(batch), uniform_at(places, self.count, seed, "rows", self.device)
             best = _highest([scores / noise, scores, batch.x, batch.weights], most)
@@ -119,7 +129,7 @@ def as_rows(
         for batch in read():
             examples.append(_spaced(batch.x))
             count, total_weight = count + len(batch.x), total_weight + float(batch.weights.sum())
-            label_sum = label_sum + batch.weights @ batch.y  # type: ignore[assignment]
+            label_sum = label_sum + _label_sum(batch)  # type: ignore[assignment]
     label_shape, width = tuple(batch.y.shape[1:]), batch.x.shape[1]
     team.agree("the columns and dtype of x and the shape of y", (width, columns, batch.x.dtype, label_shape))
     counts, total_weight = team.collect(count), sum(team.collect(total_weight))
@@ -173,7 +183,7 @@ def _checked(batches: Iterable[Data], names: list[Columns] | None = None) -> Ite
             label_names = column_names(parts[1])
         require_same_order(*parts)
         x = as_features(parts[0], columns=names[0], width=first and first.x.shape[1], first_row=row)
-        y = as_labels(parts[1], x, columns=label_names, first_row=row)
+        y = as_labels(parts[1], x, columns=label_names, first_row=row, widen=False)
         weights = as_weights(parts[2] if len(parts) == 3 else None, x, first_row=row)
         batch = Batch(x.detach(), y.detach(), weights.detach())
         first = first or batch
@@ -184,6 +194,12 @@ def _checked(batches: Iterable[Data], names: list[Columns] | None = None) -> Ite
         yield batch
     if first is None:
         raise ValueError("x has no rows: the iterable gave no batch")
+
+
+def _label_sum(batch: Batch) -> Tensor:
+    step = max(1, (_CACHED_VALUES if batch.y.is_cpu else _BATCH_VALUES) // batch.y.shape[1:].numel())
+    first, *others = (weights @ y.double() for weights, y in zip(batch.weights.split(step), batch.y.split(step)))
+    return sum(others, first)
 
 
 def _slices(arrays: Data) -> Iterator[Data]:

@@ -14,8 +14,11 @@ from ..linalg.blas import lower_matmul, matmul
 from ..operators import build_operator
 from ..queries import is_one_row, unchecked
 from ..rows import Rows, as_rows
+from ..runtime.memory import large_empty
 from ..runtime.precision import full_precision
 from ..state import Model, frozen_copy, saved_as
+
+_TRANSFORMED_ROWS = 2048  # at a time
 
 
 @saved_as("Basis")
@@ -108,10 +111,11 @@ class FeatureMap(Model[FeatureState]):
         """The features of a tensor, an array or a DataFrame, without gradients."""
         state, basis = self.state, self._basis()
         rows = as_features(x, columns=state.columns, width=state.example.shape[1]).to(state.example.device)
-        features = torch.empty(len(rows), self(state.example).shape[1], dtype=rows.dtype, device=rows.device)
+        features = large_empty((len(rows), self(state.example).shape[1]), rows)
         features[:, len(basis) :] = 0
-        for part, out in zip(rows.split(4096), features.split(4096)):
-            out[:, : len(basis)] = basis.block(part, basis.precision(rows.dtype)).T
+        dtype = basis.precision(rows.dtype)
+        for part, out in zip(rows.split(_TRANSFORMED_ROWS), features.split(_TRANSFORMED_ROWS)):
+            out[:, : len(basis)] = basis.block(part, dtype).T
         return like_input(features, x)
 
     def _basis(self) -> Basis:

@@ -17,19 +17,16 @@ from ..kernels.tree import leaves, shared_transforms
 from .base import Basis
 
 
-def _power_series(kernel: nn.Module) -> Series | None:
-    """The kernel as a polynomial in the inner product of the rows that its leaves read, if it is one."""
+def _power_series(kernel: nn.Module) -> Series:
+    """A kernel whose leaves are linear or polynomial, as a polynomial in the inner product of the rows they read."""
     total = Series([0])
     for term in terms(kernel):
-        factors: list[Any] = [None]
-        if is_plain(term.leaf, Linear):
-            factors = [Series([0, 1])]
+        if is_plain(term.leaf, Product):
+            factors = [_power_series(factor) for factor in term.leaf.kernels]
         elif is_plain(term.leaf, Polynomial):
             factors = [Series([float(term.leaf.offset), 1])] * term.leaf.degree
-        elif is_plain(term.leaf, Product):
-            factors = [_power_series(factor) for factor in term.leaf.kernels]
-        if any(factor is None for factor in factors):
-            return None
+        else:
+            factors = [Series([0, 1])]
         total += math.prod(factors, start=Series([float(term.scale)]))
     return total
 
@@ -39,8 +36,10 @@ def polynomial_basis(kernel: nn.Module, example: Tensor, most_features: int) -> 
 
     ``example`` is a row (1, d) of the data.
     """
+    if not all(is_plain(leaf, Linear) or is_plain(leaf, Polynomial) for leaf, _, _ in leaves(kernel)):
+        return None
     series, transform = _power_series(kernel), _common_transform(kernel)
-    if series is None or transform is None:
+    if transform is None:
         return None
     width, degrees = call_like_input(transform, example).shape[1], series.coef.nonzero()[0].tolist()
     if sum(math.comb(width + degree - 1, degree) for degree in degrees) > most_features:

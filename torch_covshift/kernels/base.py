@@ -50,6 +50,10 @@ class Kernel(PositiveArguments):
             if isinstance(child, Kernel):
                 child.check(x)
 
+    def is_surely_finite(self, width: int) -> bool:
+        """Whether its parameters alone show that it is finite on rows of this width, which spares a trial."""
+        return False
+
     def parts(self) -> list[nn.Module]:
         """The kernels that this one applies to the same rows."""
         return []
@@ -192,7 +196,7 @@ def check_kernel(kernel: nn.Module, x: Tensor) -> None:
     """Refuse, before any long work, a kernel that does not suit these rows."""
     if isinstance(kernel, Kernel):
         kernel.check(x)
-    if len(x) == 0:
+    if len(x) == 0 or (isinstance(kernel, Kernel) and kernel.is_surely_finite(x.shape[1])):
         return
     rows, others = x[:3].double(), x[:2].double()
     block = Pairs(rows, others).evaluate(kernel)

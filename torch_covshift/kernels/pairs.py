@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..linalg.sorting import sorted_columns
 from ..runtime.process import is_traced
 
 Block = Any  # a tensor, or a lazy tensor with the same arithmetic
@@ -53,7 +54,8 @@ def _call_with_casts(module: nn.Module, inputs: tuple[Tensor, ...], keep_statist
 
 def distance_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Rows whose inner products are |a - b|^2."""
-    a_norms, b_norms = a.square().sum(-1, keepdim=True), b.square().sum(-1, keepdim=True)
+    a_norms = a.square().sum(-1, keepdim=True)
+    b_norms = a_norms if b is a else b.square().sum(-1, keepdim=True)
     left = torch.cat([a, a_norms, torch.ones_like(a_norms)], -1)
     return left, torch.cat([-2 * b, torch.ones_like(b_norms), b_norms], -1)
 
@@ -61,8 +63,12 @@ def distance_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def distances_by_product(a: Tensor, b: Tensor) -> Tensor:
     """|a - b|^2 for float64 rows. What is below the rounding error becomes 0, so that copies are exactly 0 apart."""
     left, right = distance_factors(a, b)
-    squared = left @ right.mT
-    lost = squared <= 64 * torch.finfo(a.dtype).eps * left[..., -2:-1]
+    return zero_lost_distances(left @ right.mT, left[..., -2:-1])
+
+
+def zero_lost_distances(squared: Tensor, a_norms: Tensor) -> Tensor:
+    """Set to 0 the squared distances that are below the rounding of the rows' squared norms (..., n, 1)."""
+    lost = squared <= 64 * torch.finfo(squared.dtype).eps * a_norms
     # Only the value becomes 0, because a distance of 0 still has a second derivative.
     if is_traced():
         return squared - squared.detach().where(lost, 0)
@@ -139,7 +145,7 @@ class Pairs:
         """(..., 1, d) in float64: a point among the rows of z."""
         some = self.z.detach()[..., :: max(1, self.z.shape[-2] // 64), :]
         # The mean of the middle values, because one code for "missing", such as 1e30, would move the plain mean.
-        middle = some.sort(-2).values[..., some.shape[-2] // 3 : some.shape[-2] - some.shape[-2] // 3, :]
+        middle = sorted_columns(some)[..., some.shape[-2] // 3 : some.shape[-2] - some.shape[-2] // 3, :]
         return middle.double().nanmean(-2, keepdim=True).nan_to_num()
 
     def sqrt(self, block: Block) -> Block:

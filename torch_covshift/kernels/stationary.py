@@ -12,7 +12,7 @@ from torch import Tensor
 from ..inputs import one_of
 from ..state import saved_as
 from ..state.logarithms import EXACT, LOG
-from .base import Kernel
+from .base import Kernel, is_plain
 from .pairs import LARGEST_EXPONENT, Block, Pairs
 
 Lengthscale = float | Sequence[float] | np.ndarray | Tensor
@@ -122,6 +122,9 @@ class Radial(Stationary):
 
     def formula(self, pairs: Pairs) -> Block:
         return pairs.radial(self.profile, self.scale(pairs.x.shape[-1]))
+
+    def is_surely_finite(self, width: int) -> bool:
+        return is_plain(self, Radial) and math.isfinite(self.inverse_lengthscale(width).detach().sum())
 
 
 @saved_as("RBF")

@@ -149,7 +149,8 @@ class RadialEntries(Entries):
         """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
         if not self.by_products:
             return None
-        return distance_factors(self.a.detach().to(self.working_dtype), self.b.detach().to(self.working_dtype))
+        a = self.a.detach().to(self.working_dtype)
+        return distance_factors(a, a if self.b is self.a else self.b.detach().to(self.working_dtype))
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         squared = distances_by_product(a, b)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import torch
 
@@ -40,6 +41,13 @@ def free_bytes(device: torch.device) -> int:
         )
         return int(allowed) - torch.cuda.memory_allocated(device)
     return min([int(psutil.virtual_memory().available), *(_room(*group) for group in _limiting_groups())])
+
+
+def large_empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """``like.new_empty(shape)``. On a CPU it is NumPy's, which asks for huge pages and so is far quicker to fill."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, like.detach().numpy().dtype))
 
 
 def require_memory(needed: float, device: torch.device, job: str, alternative: str) -> None:

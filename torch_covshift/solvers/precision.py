@@ -47,6 +47,12 @@ def refinement_dtype(noise: Tensor, count: int) -> torch.dtype:
     return single_if(noise.sum() / count < _REFINEMENT_NOISE**2)
 
 
+def sums_suit_float32(sums: Tensor) -> bool:
+    """Whether sums (m, k) that were taken in float32 show that their terms neither overflowed nor vanished."""
+    largest = sums.abs().amax(0)
+    return bool((largest.isfinite() & (largest > _SAFE_LEVELS[0])).all())
+
+
 def gradient_dtype(diagonal: Tensor, damping: float) -> torch.dtype:
     """For the products that `RidgeHead` differentiates, given the ``diagonal`` (n,) of S K S.
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..linalg.sorting import sorted_columns
 from ..rows import Rows
 from ..runtime.randomness import random_stream
 
 _COUNT = 64  # of each kind: the root mean square of so many is right to about a tenth
-_SMALL_FIT = 400  # rows: so many probes would add a third to its time, so it gets a third of them
+SMALL_FIT = 400  # rows: so many probes would add a third to its time, so it gets a third of them
 _OFF_DATA_STEP = 1 / 3  # of the distance between two random rows
 _MISFITS_IN_YARDSTICK = 10  # in median absolute training errors: more than the spread of all but very clean labels
 _LEAST_YARDSTICK = 1e-2  # of the spread of the predictions, for labels that have no noise
@@ -29,9 +30,9 @@ class LabelledSample(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
-        x, y, _ = next(iter(rows))
-        places = _spaced(len(x), _COUNT if rows.count > _SMALL_FIT else _COUNT // 3, x.device)
-        return cls(*(rows.team.gather(part) for part in (x[places], y[places], places + rows.first)))
+        x, y, _ = next(rows.as_given())
+        places = _spaced(len(x), _COUNT if rows.count > SMALL_FIT else _COUNT // 3, x.device)
+        return cls(*(rows.team.gather(part) for part in (x[places], y[places].double(), places + rows.first)))
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _without_outliers(x: Tensor, typical: Tensor) -> Tensor:
 
     Under a polynomial or linear term, one wild row's prediction would hide the errors at all others.
     """
-    ordered, tail = typical.sort(0).values, round(len(typical) / 20)
+    ordered, tail = sorted_columns(typical), round(len(typical) / 20)
     low, high = ordered[tail], ordered[-1 - tail]
     return x.clamp(low - 2 * (high - low), high + 2 * (high - low))
 

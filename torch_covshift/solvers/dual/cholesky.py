@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...errors import ConvergenceError
 from ...linalg.cholesky import SINGULAR
+from ...operators.structured import StoredOperator
 from ...runtime.memory import require_memory
 from ...state import saved_as
 from ..base import Callback, Job, Prepared, Solver
@@ -15,6 +16,7 @@ from .base import PreparedRows, RowFit
 from .dense import CentredMatrix, DenseInverse, dense_bytes
 from .matrix import WeightedKernel
 
+_MOST_KEPT_ROWS = 512  # for more, copying the matrix to fresh memory takes about as long as computing it again
 _BYTES_WITH_GRADIENTS = 80  # for each entry of the matrix: its factor, the steps of its formula and their gradients
 
 
@@ -53,7 +55,7 @@ class PreparedCholesky(PreparedRows):
         centred: CentredMatrix | None = None,
     ) -> None:
         super().__init__(solver, problem, rows)
-        self._centred = centred or CentredMatrix.of(self.matrix, self._precise.block())
+        self._centred = centred or CentredMatrix.of(self.matrix, self._block())
         self.variances = self._inverse = DenseInverse(self.matrix, self._centred, problem.dampings)
 
     def fit(self, labels: Tensor, start: Tensor | None = None, callback: Callback | None = None) -> RowFit:
@@ -71,6 +73,13 @@ class PreparedCholesky(PreparedRows):
         Without a set B of rows, their residuals would be (M_BB)^-1 (M y)_B, and (M_BB)^-1 their covariance.
         """
         return self._inverse.entries(index)
+
+    def _block(self) -> Tensor:
+        """K, to overwrite. A small one is also kept for the residual, which would otherwise compute it again."""
+        block = self._precise.block()
+        if len(block) <= _MOST_KEPT_ROWS:
+            self._precise = StoredOperator(block.clone())
+        return block
 
     def at(self, penalties: Sequence[float]) -> Prepared:
         problem = replace(self.problem, penalties=tuple(penalties))

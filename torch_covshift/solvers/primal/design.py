@@ -119,21 +119,24 @@ class Design:
             total += gram(self.features(rows, dtype).sub_(mean).mul_((mass / self.mean_weight).sqrt().to(dtype)))
         return self.team.sum(total) * self.mean_weight
 
-    def centred_strips(self, dtype: torch.dtype) -> tuple[Tensor, Iterator[tuple[Tensor, Tensor]]]:
-        """A centre (m, 1), and for each strip of rows its features (m, s) less that centre and its `labels` (s, 1 + k).
+    def centred_strips(self, dtype: torch.dtype) -> tuple[Tensor, Iterator[tuple[Tensor, Tensor, Tensor]]]:
+        """A centre (m, 1), and for each strip of rows its features (m, s), their factors (s,), and its labels as given.
 
-        Both are scaled by the root of each row's weight over the mean weight. The mean of the features is not known
-        before this pass, and sums around 0 would cancel, so the centre is a typical row's features.
+        The features are less the centre, and times the factors: the root of each row's weight over the mean weight.
+        Their mean is not known before this pass, and sums around 0 would cancel, so the centre is a typical row's.
         """
-        rows = self.problem.rows
-        centre = self.agreed(self.features(rows.typical, torch.float64)).to(dtype) * self.problem.intercept
+        centre = self.agreed(self.features(self.typical_row(), torch.float64)).to(dtype) * self.problem.intercept
 
-        def read() -> Iterator[tuple[Tensor, Tensor]]:
-            for x, y, weights in self.strips(rows):
-                root = (weights / self.mean_weight).sqrt()
-                yield self.features(x, dtype).sub_(centre).mul_(root.to(dtype)), self.labels(y) * root[:, None]
+        def read() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            for x, y, weights in self.strips(self.problem.rows.as_given()):
+                root = (weights / self.mean_weight).sqrt_().to(dtype)
+                yield self.features(x, dtype).sub_(centre).mul_(root), root, y
 
         return centre, read()
+
+    def typical_row(self) -> Tensor:
+        """(1, d), the same on every process."""
+        return self.problem.rows.typical
 
     def features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(m, s): the transpose of basis(x), not centred."""

@@ -12,7 +12,7 @@ from ...linalg.blas import GRAM_PART, matmul
 from ...linalg.damped import DampedInverse
 from ...runtime.randomness import random_stream
 from ..base import Callback, Prepared, Solver
-from ..precision import FLOAT32_PREDICTION_ERROR, most_float32_monomial_condition
+from ..precision import FLOAT32_PREDICTION_ERROR, most_float32_monomial_condition, sums_suit_float32
 from ..problem import Solution, relative_residual
 from .design import Design
 from .equations import Moments, normal_equations
@@ -80,7 +80,8 @@ class PreparedDirect(PreparedFeatures):
         self._dtype = dtype
         self._moments, self._rhs = equations or normal_equations(self.design, dtype)
         self._gram = self._moments.matrix
-        if self._gram.isfinite().all():
+        in_range = dtype == torch.float64 or sums_suit_float32(self._rhs / self.design.mean_weight)
+        if in_range and self._gram.isfinite().all():
             self._inverse = self._moments.inverse(self.problem.dampings)
         elif dtype == torch.float32:
             self._form(torch.float64)

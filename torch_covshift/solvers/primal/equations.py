@@ -32,13 +32,25 @@ def normal_equations(design: Design, dtype: torch.dtype) -> tuple[Moments, Tenso
     rows = design.problem.rows
     centre, strips = design.centred_strips(dtype)
     matrix, sums = (rows.label_mean.new_zeros(len(centre), width) for width in (len(centre), 1 + len(rows.label_mean)))
-    for features, labels in strips:
-        scale = labels.abs().amax(0).clamp_min(1e-300)  # keeps them within float32's range
+    label_offset = design.problem.label_offset
+    for features, root, y in strips:
         matrix += gram(features)
-        sums += matmul(features, (labels / scale).to(dtype)) * scale
+        sums += _weighted_sums(features, root, y, label_offset)
     matrix, sums = (design.team.sum(part) * design.mean_weight for part in (matrix, sums))
-    offset = sums[:, :1] / rows.total_weight
+    offset = sums[:, :1] * (design.problem.intercept / rows.total_weight)
     return Moments(matrix.addmm_(offset, offset.T, alpha=-rows.total_weight), False, centre + offset), sums[:, 1:]
+
+
+def _weighted_sums(features: Tensor, root: Tensor, y: Tensor, offset: Tensor) -> Tensor:
+    """(m, 1 + k): features @ (root * [1, y - offset]), with few passes over many labels. It overwrites the features."""
+    rounded = offset.to(torch.promote_types(y.dtype, features.dtype))
+    labels = (y - rounded).to(features.dtype)
+    totals = matmul(features, root[:, None]).double()
+    if labels.shape[1] < len(features):
+        sums = matmul(features, labels.mul_(root[:, None]))
+    else:
+        sums = matmul(features.mul_(root), labels)
+    return torch.cat([totals, sums - totals * (offset - rounded)], 1)
 
 
 def labelled_root(design: Design) -> tuple[Tensor, Tensor]:
@@ -46,7 +58,8 @@ def labelled_root(design: Design) -> tuple[Tensor, Tensor]:
     problem = design.problem
     centre, strips = design.centred_strips(torch.float64)
     root = centre.new_zeros(0, problem.intercept + len(centre) + len(problem.rows.label_mean))
-    for features, labels in strips:
+    for features, factors, y in strips:
+        labels = design.labels(y) * factors[:, None]
         strip = torch.cat([labels[:, : int(problem.intercept)], features.T, labels[:, 1:]], 1)
         root = _triangle(torch.cat([root, strip]))
     root = _triangle(design.team.gather(root)) * design.mean_weight**0.5
