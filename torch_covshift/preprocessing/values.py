@@ -175,4 +175,6 @@ def _label(item: Any) -> str:
 
 
 def _unreadable(name: str, what: str) -> TypeError:
-    return TypeError(f"{name} holds {what}: spread it over columns of numbers, text or dates, or drop it")
+    # scikit-learn's checks look for the words from "argument" to "number".
+    rule = "each value of this argument must be a string, a number or a date"
+    return TypeError(f"{name} holds {what}, but {rule}: spread the column over several, or drop it")
