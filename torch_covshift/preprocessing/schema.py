@@ -87,7 +87,7 @@ class Schema:
         counted: Tensor | None = None,
         *,
         used: Sequence[bool] = (),
-        name: str = "x",
+        names: tuple[str, str] = ("x", "x_target"),
     ) -> Self:
         """Learn the columns' kinds and levels.
 
@@ -96,11 +96,12 @@ class Schema:
             x_target: the target, by default none. It only helps to tell ids where the source's rows repeat.
             counted: (n,) bool, the rows that have weight; by default all. The others shape nothing.
             used: (d,), False for a column that is not to be read; by default all are read.
-            name: of ``x`` in messages.
+            names: of ``x`` and ``x_target`` in messages.
         """
-        names, rows = column_names(x), slice(None) if counted is None else counted.cpu().numpy()
-        table = _opened(x, name, names, None, used)
-        titles = names or _numbered_names(len(table) if isinstance(table, list) else table.shape[1])
+        name, given = names[0], column_names(x)
+        rows = slice(None) if counted is None else counted.cpu().numpy()
+        table = _opened(x, name, given, None, used)
+        titles = given or _numbered_names(len(table) if isinstance(table, list) else table.shape[1])
         if isinstance(table, Tensor):
             columns = _number_columns(table.detach(), titles, counted)
         else:
@@ -111,7 +112,7 @@ class Schema:
         columns = [
             Column(column.name, "ignored") if used and not used[j] else column for j, column in enumerate(columns)
         ]
-        schema = cls(tuple(columns), names)._without_keys(x, x_target, rows, name)
+        schema = cls(tuple(columns), given)._without_keys(x, x_target, rows, *names)
         if not any(column.used for column in schema.columns):
             kinds = ", ".join(f"{column.name!r} ({column.kind})" for column in schema.columns[:10])
             raise ValueError(f"{name} has no column to learn from, as all are left out: {kinds}")
@@ -161,7 +162,7 @@ class Schema:
             column = repr(self.columns[j].name) if self.names else j
             raise ValueError(f"{name} has an infinite value at row {row}, column {column}: make it finite or missing")
 
-    def _without_keys(self, x: Data, x_target: Data, rows: slice | np.ndarray, name: str) -> Self:
+    def _without_keys(self, x: Data, x_target: Data, rows: slice | np.ndarray, name: str, target_name: str) -> Self:
         """With two more kinds of id: whole numbers that are named like one, and ids in a table whose rows repeat.
 
         Unnamed whole numbers stay, even if they count the rows: a year or a step in time does that too.
@@ -171,7 +172,7 @@ class Schema:
             named = column.kind == "number" and is_id_name(column.name)
             if not (named or (column.kind == "category" and len(column.levels) >= FEWEST_IDS)):
                 continue
-            new = x_target is not None and self._is_new(j, x, x_target, name)
+            new = x_target is not None and self._is_new(j, x, x_target, name, target_name)
             if not (named or new) or sum(other.used for other in columns) == 1:
                 continue
             values = self._read_one(j, x, name)[rows]
@@ -182,12 +183,12 @@ class Schema:
                 columns[j] = Column(column.name, "id")
         return type(self)(tuple(columns), self.names)
 
-    def _is_new(self, j: int, x: Data, x_target: Data, name: str) -> bool:
+    def _is_new(self, j: int, x: Data, x_target: Data, name: str, target_name: str) -> bool:
         """Whether the target has the column, and nearly all its values there are ones that the source lacks."""
         names = column_names(x_target)
         if names and self.names and self.columns[j].name not in names:
             return False
-        values = self._read_one(j, x_target, "x_target" if name == "x" else "target")
+        values = self._read_one(j, x_target, target_name)
         new = values == UNSEEN if self.columns[j].has_levels else ~np.isin(values, self._read_one(j, x, name))
         return bool(new.sum() > NEARLY_ALL * len(values))
 

@@ -1,5 +1,6 @@
 """A source and a target as the user gave them, read and checked once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,18 +21,31 @@ class Tables:
     groups: Tensor | None  # (N,) codes, if any were given
 
     @classmethod
-    def read(cls, x: Data, x_target: Data, weights: Data, groups: Data) -> Self:
-        schema = Schema.of(x, x_target)
-        cells = schema(x).detach()
-        if len(cells) < 2:
-            raise ValueError(f"x needs at least 2 rows, but has {len(cells)}")
-        mass = as_weights(weights, cells).detach()
+    def read(
+        cls,
+        x: Data,
+        x_target: Data,
+        weights: Data,
+        groups: Data,
+        *,
+        used: Sequence[bool] = (),
+        names: tuple[str, str, str] = ("x", "x_target", "weights"),
+        fewest: int = 2,
+    ) -> Self:
+        """``used`` is as in `Schema.of`, and ``names`` are for messages. The source needs ``fewest`` rows."""
+        name, target_name, weights_name = names
+        schema = Schema.of(x, x_target, used=used, names=(name, target_name))
+        cells = schema(x, name).detach()
+        if len(cells) < fewest:
+            fault = f"needs at least {fewest} rows, but has {len(cells)}" if fewest > 1 else "has no rows"
+            raise ValueError(f"{name} {fault}")
+        mass = as_weights(weights, cells, weights_name).detach()
         if not mass.any():
-            raise ValueError("weights are all zero")
+            raise ValueError(f"{weights_name} are all zero")
         if not mass.all():
-            schema = Schema.of(x, x_target, mass > 0)
-            cells = schema(x).detach()
-        target = None if x_target is None else schema(x_target, "x_target").detach().to(cells.device)
+            schema = Schema.of(x, x_target, mass > 0, used=used, names=(name, target_name))
+            cells = schema(x, name).detach()
+        target = None if x_target is None else schema(x_target, target_name).detach().to(cells.device)
         if target is not None and len(target) == 0:
-            raise ValueError("x_target has no rows")
+            raise ValueError(f"{target_name} has no rows")
         return cls(x, x_target, schema, cells, target, mass, None if groups is None else as_groups(groups, cells))

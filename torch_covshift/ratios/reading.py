@@ -12,6 +12,7 @@ from torch import Tensor
 from ..inputs import Columns, Data, as_groups, as_weights, column_names, require_same_order
 from ..preprocessing.scaling import keep_units, pooled_scaling
 from ..preprocessing.schema import UNSEEN, Column, Schema, column_count
+from ..preprocessing.tables import Tables
 from ..runtime.precision import full_precision
 from .clusters import by_constant_features, by_distance, with_groups
 from .features import Features
@@ -59,22 +60,12 @@ def read_samples(
     require_same_order(source, weights, groups)
     require_same_order(target, target_groups)
     used = used_columns(ignore, column_names(source), column_count(source, "source"))
-    schema = Schema.of(source, target, used=used, name="source")
-    x = schema(source, "source")
-    if len(x) == 0:
-        raise ValueError("source has no rows")
-    mass = as_weights(weights, x, name).detach()
-    if not mass.any():
-        raise ValueError(f"{name} are all zero")
-    if not mass.all():
-        schema = Schema.of(source, target, mass > 0, used=used, name="source")
-        x = schema(source, "source")
-    z = schema(target, "target").to(x.device)
-    if len(z) == 0:
-        raise ValueError("target has no rows")
-    codes = None if groups is None else as_groups(groups, x)
+    tables = Tables.read(source, target, weights, groups, used=used, names=("source", "target", name), fewest=1)
+    x, z = tables.cells, tables.target_cells
+    if z is None:
+        raise TypeError("target must hold rows, not None")
     target_codes = None if target_groups is None else as_groups(target_groups, z, "target_groups")
-    return read_cells(schema, x, z, mass, codes, target_groups=target_codes)
+    return read_cells(tables.schema, x, z, tables.weights, tables.groups, target_groups=target_codes)
 
 
 @torch.no_grad()
