@@ -42,8 +42,8 @@ def is_float_block(data: Data) -> bool:
 
 
 def as_series(data: Data) -> "Series[Any] | None":
-    """A table's column as narwhals sees it, and None for anything else."""
-    if isinstance(data, _PLAIN):
+    """A table's column as narwhals sees it, and None for anything else, or for one that NumPy holds as it is."""
+    if isinstance(data, _PLAIN) or isinstance(getattr(data, "dtype", None), np.dtype):
         return None
     narwhals = _narwhals()
     if arrow := narwhals.dependencies.get_pyarrow():
@@ -56,8 +56,7 @@ def as_series(data: Data) -> "Series[Any] | None":
 
 def as_array(data: Data) -> np.ndarray:
     """As ``np.asarray``, but the dates of a column are in UTC, and its missing values stay missing."""
-    is_numpy = isinstance(kind := getattr(data, "dtype", None), np.dtype) and kind.kind in "biuf"
-    series = None if is_numpy else as_series(data)
+    series = as_series(data)
     if series is None:
         return np.asarray(data)
     if series.implementation.is_pyarrow() and series.dtype == _narwhals().Categorical:

@@ -23,10 +23,16 @@ def arrays(n=120):
     return [part.numpy() for part in problem(n)]
 
 
-@parametrize_with_checks([KernelRidge(), ShiftRegressor(), ShiftClassifier()])
+def one_fixed_kernel():
+    """The checks fit hundreds of times, and learning the default kernels would take minutes."""
+    return cs.kernels.RBF("median").requires_grad_(False)
+
+
+@parametrize_with_checks([KernelRidge(), ShiftRegressor(one_fixed_kernel()), ShiftClassifier(one_fixed_kernel())])
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks(estimator, check):
-    check(estimator)
+    # That check compares pickles, which differ between equal tensors, so it gets the default of no kernel.
+    check(type(estimator)() if check.func.__name__ == "check_estimators_overwrite_params" else estimator)
 
 
 def test_alpha_and_weights_mean_what_they_do_in_scikit_learn():
