@@ -111,7 +111,7 @@ class FeatureMap(Model[FeatureState]):
         """The features of a tensor, an array or a DataFrame, without gradients."""
         state, basis = self.state, self._basis()
         rows = as_features(x, columns=state.columns, width=state.example.shape[1]).to(state.example.device)
-        features = large_empty((len(rows), self(state.example).shape[1]), rows)
+        features = large_empty((len(rows), self(state.example).shape[1]), rows.dtype, rows.device)
         features[:, len(basis) :] = 0
         dtype = basis.precision(rows.dtype)
         for part, out in zip(rows.split(_TRANSFORMED_ROWS), features.split(_TRANSFORMED_ROWS)):

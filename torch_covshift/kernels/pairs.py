@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..linalg.sorting import sorted_columns
+from ..runtime.memory import FEWEST_HUGE_PAGE_VALUES, large_empty
 from ..runtime.process import is_traced
 
 Block = Any  # a tensor, or a lazy tensor with the same arithmetic
@@ -137,9 +138,17 @@ class Pairs:
     def scaled(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         """x and z in float64, centred together and then scaled, so that a far origin costs no digits."""
         centre = self.centre()
-        times = Tensor.mul if is_traced() else Tensor.mul_  # under vmap the scale alone may have a batch
-        b = times(self.z - centre, scale.to(centre))
-        return (b if self.x is self.z else times(self.x - centre, scale.to(centre))), b
+        scale = scale.to(centre)
+
+        def each(rows: Tensor) -> Tensor:
+            if is_traced():  # under vmap the scale alone may have a batch
+                return (rows - centre) * scale
+            if rows.numel() < FEWEST_HUGE_PAGE_VALUES or rows.requires_grad or centre.ndim > 2:
+                return (rows - centre).mul_(scale)
+            return large_empty(rows.shape, centre.dtype, rows.device).copy_(rows).sub_(centre).mul_(scale)
+
+        b = each(self.z)
+        return (b if self.x is self.z else each(self.x)), b
 
     def centre(self) -> Tensor:
         """(..., 1, d) in float64: a point among the rows of z."""

@@ -15,12 +15,14 @@ from ..kernels.pairs import LARGEST_PRODUCT_NORM, Pairs, distance_factors, dista
 from ..kernels.positive import learnable_tensors
 from ..kernels.stationary import Profile
 from ..linalg.blas import matmul
+from ..runtime.memory import large_empty
 from ..runtime.rates import slowdown
 
 # Rounding in float32 moves an entry by about 1e-7 times the largest coordinate when distances are found by
 # subtraction, and by 1e-7 times its square when they are found by inner products.
 _LARGEST_FLOAT32_COORDINATE = 100.0
 FEWEST_INNER_FEATURES = 48  # from here, inner products save a fused loop enough to be worth their rounding
+_CACHED_VALUES = 2**19  # of rows that are prepared at a time on a CPU, where large temporaries are slow to allocate
 
 # Rough times of an entry in a tile on a CPU, in flops of a large matrix product.
 _FORMULA_COST = 600  # a pass over the tile for each step of a general formula
@@ -149,8 +151,19 @@ class RadialEntries(Entries):
         """Rows whose inner products are the squared distances, if those are accurate in the working dtype."""
         if not self.by_products:
             return None
-        a = self.a.detach().to(self.working_dtype)
-        return distance_factors(a, a if self.b is self.a else self.b.detach().to(self.working_dtype))
+        dtype, sides = self.working_dtype, (self.a.detach(), self.b.detach())
+
+        def of(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+            rounded = a.to(dtype)
+            return distance_factors(rounded, rounded if self.b is self.a else b.to(dtype))
+
+        pieces = max(rows.numel() for rows in sides) // _CACHED_VALUES
+        if pieces < 2 or not self.a.is_cpu:
+            return of(*sides)
+        left, right = (large_empty((len(rows), rows.shape[1] + 2), dtype, rows.device) for rows in sides)
+        for a, b, left_piece, right_piece in zip(*(rows.tensor_split(pieces) for rows in (*sides, left, right))):
+            left_piece[:], right_piece[:] = of(a, b)
+        return left, right
 
     def evaluate(self, a: Tensor, b: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         squared = distances_by_product(a, b)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.blas import READ_COST, matmul, summed_closely, weighted_row_sum
+from ..runtime.memory import large_empty
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from ..runtime.threads import split
@@ -131,7 +132,7 @@ class StoredOperator(KernelOperator):
         if not operator.symmetric:
             return cls(operator.block())
         count, side = operator.shape[0], _STORED_TILE_SIDE[operator.device.type]
-        matrix = torch.empty(count, count, dtype=operator.dtype, device=operator.device)
+        matrix = large_empty((count, count), operator.dtype, operator.device)
         for rows, columns in itertools.combinations_with_replacement(split(count, -(-count // side)), 2):
             matrix[rows, columns] = tile = operator.block(rows, columns)
             if rows != columns:

@@ -1,6 +1,7 @@
 """How much memory there is, and what to do when it runs out."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 
+FEWEST_HUGE_PAGE_VALUES = 2**20  # NumPy asks for huge pages from 4 MiB
 _LITTLE = 2**24  # bytes: asking the system would take longer than a job this small
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
@@ -43,11 +45,11 @@ def free_bytes(device: torch.device) -> int:
     return min([int(psutil.virtual_memory().available), *(_room(*group) for group in _limiting_groups())])
 
 
-def large_empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    """``like.new_empty(shape)``. On a CPU it is NumPy's, which asks for huge pages and so is far quicker to fill."""
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    return torch.from_numpy(np.empty(shape, like.detach().numpy().dtype))
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """``torch.empty`` in float32 or float64. On a CPU it is NumPy's, which asks for huge pages and so fills faster."""
+    if device.type != "cpu" or math.prod(shape) < FEWEST_HUGE_PAGE_VALUES:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
 
 
 def require_memory(needed: float, device: torch.device, job: str, alternative: str) -> None:
