@@ -12,6 +12,7 @@ from tests import reference, saved_models
 from tests.saved_models import MODELS, data
 from torch_covshift.kernels import RBF, Matern, RationalQuadratic
 from torch_covshift.ratios import Ratio
+from torch_covshift.selection.sizes import Sizes
 
 LAYERS = [name for name, (make, _) in MODELS.items() if not isinstance(make(), Ratio)]
 
@@ -74,3 +75,13 @@ def test_bad_rows_are_still_refused():
         func.vmap(fitted("exact"))(torch.full((3, 2), torch.nan))
     with pytest.raises(ValueError, match="2 are expected"):
         func.vmap(fitted("exact"))(torch.ones(3, 3))
+
+
+def test_the_one_call_models_on_patches_and_on_classes(monkeypatch):
+    x, y, target = data(60)
+    assert_transforms_agree(cs.ShiftClassifier().fit(x, y > y.median(), target), target[:4])
+    sizes = Sizes(leave_one_out_rows=50, stored_rows=50, exact_rows=50, centres=10, patch_rows=20)
+    monkeypatch.setattr("torch_covshift.search.regression.sizes_for", lambda device: sizes)
+    model = cs.ShiftRegressor().fit(x, y, target)
+    assert model.report.approximate
+    assert_transforms_agree(model, target[:4])

@@ -81,7 +81,10 @@ class MonotoneWarp(nn.Module):
         rises = slopes * self.knots.diff()
         offsets = rises.cumsum(1) - slopes * self.knots[:, 1:]
         columns = x.flatten(0, -2).T.contiguous()
-        piece = torch.searchsorted(self.knots[:, 1:-1].contiguous(), columns.detach())
+        if torch.compiler.is_exporting():  # ONNX has no search
+            piece = (columns[:, :, None] > self.knots[:, None, 1:-1]).sum(2)
+        else:
+            piece = torch.searchsorted(self.knots[:, 1:-1].contiguous(), columns.detach())
         return torch.addcmul(offsets.gather(1, piece), slopes.gather(1, piece), columns).T.reshape(x.shape)
 
 

@@ -143,6 +143,11 @@ class Schema:
         if self.numeric:
             return table
         others = [j for j, column in enumerate(self.columns) if column.used and column.kind != "number"]
+        if others and torch.compiler.is_exporting():
+            first = self.columns[others[0]]
+            raise TypeError(
+                f"only a model of numbers can be exported, but {first.name!r} is of the kind {first.kind!r}"
+            )
         kept = torch.tensor([column.kind == "number" for column in self.columns], device=table.device)
         cells = (table.double() if others else table).where(kept, 0)
         for j in others:

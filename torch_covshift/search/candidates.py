@@ -54,7 +54,7 @@ class Member:
     choice: Choice
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.link.inverse(self.model(x).reshape(len(x), len(self.offset))) + self.offset
+        return self.link.inverse(self.model(x).reshape(-1, len(self.offset))) + self.offset
 
 
 class Candidate:

@@ -40,7 +40,8 @@ class Ensemble:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) to (q, k) in float64."""
-        return self.limited(torch.cat([self.unlimited(part) for part in x.split(_QUERY_ROWS)]))
+        parts = [x] if torch.compiler.is_exporting() else x.split(_QUERY_ROWS)
+        return self.limited(torch.cat([self.unlimited(part) for part in parts]))
 
     def limited(self, values: Tensor) -> Tensor:
         return values.clamp(*self.limits) if self.limits else values

@@ -43,7 +43,7 @@ class Trend:
         rows = rows / (1 + rows.detach().abs().amax(1, keepdim=True))
         plain = rows.square().sum(1)
         mahalanobis = plain / _LEAST_VARIANCE - (rows @ self.axes).square().sum(1)
-        return (plain / (_TYPICAL * mahalanobis.clamp_min(1e-100))).clamp_max(1).square()
+        return (plain / (_TYPICAL * mahalanobis.clamp_min(torch.finfo(torch.float32).tiny))).clamp_max(1).square()
 
 
 @saved_as("Reach")
