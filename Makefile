@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The release that CI runs on. Set TORCH to use another, such as a CUDA build.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python scripts/demo.py
@@ -16,6 +16,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/dev.installed
+	$(BIN)/mkdocs build
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python scripts/benchmark_exact.py

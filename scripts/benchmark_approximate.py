@@ -1,12 +1,11 @@
 """Nyström, random features, penalty paths and streams. Name parts to run only those: fit, path, stream, centers."""
 
-import argparse
 from functools import partial
 
 import numpy as np
 import peers
 import torch
-from measure import header, in_new_process, row, timed
+from measure import header, in_new_process, row, run_parts, timed
 from peers import Task
 from tables import standardised
 
@@ -85,9 +84,4 @@ def centers(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["fit", "path", "stream", "centers"])
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
-    options = parser.parse_args()
-    for part in options.parts:
-        {"fit": fit, "path": path, "stream": stream, "centers": centers}[part](options.scale)
+    run_parts(__doc__, fit, path, stream, centers)

@@ -1,11 +1,12 @@
 """Every solver, shape and interface beside a peer, on tables that nothing was tuned to.
 
-Name parts to run only those: small, medium, large, calls. The other features have benchmarks of their own.
+Name parts to run only those: small, medium, large, linear, calls. The other features have benchmarks of their own.
 """
 
 import argparse
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -31,6 +32,9 @@ VARIANTS = {
     "short lengthscale": {"reach": 0.2},
     "heavy weights": {"tilt": 3.0},
 }
+LARGE_CASES = ("d = 2", "d = 20", "d = 768", "100 outputs", "float64")
+
+clock = time.perf_counter
 
 
 def make_task(rows: int, width: int = 20, outputs: int = 1, **options) -> Task:
@@ -45,7 +49,7 @@ def make_task(rows: int, width: int = 20, outputs: int = 1, **options) -> Task:
 
 def compare(case: str, ours: Callable, peer_name: str, peer: Callable, error: Callable = lambda _: "") -> None:
     ours()
-    (seconds, found), (base, theirs) = timed(ours, 0.5, 30), timed(peer, 0.5, 30)
+    (seconds, found), (base, theirs) = (timed(job, 0.5, 30, clock) for job in (ours, peer))
     row(case, peer_name, 1e3 * seconds, 1e3 * base, base / seconds, error(found), error(theirs))
 
 
@@ -79,12 +83,17 @@ def medium() -> None:
 
 
 def large() -> None:
-    for case in ("d = 2", "d = 20", "d = 768", "100 outputs", "float64"):
+    for case in LARGE_CASES:
         task = make_task(200_000, **VARIANTS[case])
         for solver, kind in ((cs.solvers.Nystrom(1000), "Nystroem"), (cs.solvers.RandomFeatures(1000), "RBFSampler")):
             ours = partial(peers.ours, solver=solver, intercept=True)
             peer = partial(peers.scikit_learn_features, kind=kind, size=1000)
             compare_fits(f"200,000 rows, {case}", task, ours, f"{kind} + Ridge", peer)
+
+
+def linear() -> None:
+    for case in LARGE_CASES:
+        task = make_task(200_000, **VARIANTS[case])
         data = [part.numpy() for part in (task.x, task.y, task.weights, task.query)]
         models = cs.KernelRidge(cs.kernels.Linear(), task.penalty), linear_model.Ridge(task.damping)
         runs = [partial(fit_and_predict, model, *data) for model in models]
@@ -116,15 +125,19 @@ def calls() -> None:
 def first_call(setup: str, rows: int) -> float:
     """Seconds after importing torch, in a new process."""
     code = (
-        f"import time, torch; x = torch.rand({rows}, 8).numpy(); start = time.perf_counter(); {setup}; "
-        "model.fit(x, x[:, 0]).predict(x); print(time.perf_counter() - start)"
+        f"import time, torch; x = torch.rand({rows}, 8).numpy(); start = time.{clock.__name__}(); {setup}; "
+        f"model.fit(x, x[:, 0]).predict(x); print(time.{clock.__name__}() - start)"
     )
     return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["small", "medium", "large", "calls"])
+    parts = {part.__name__: part for part in (small, medium, large, linear, calls)}
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
+    options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else clock
     header("case", "peer", "ours, ms", "peer, ms", "ratio", "our error", "peer's error")
-    for part in parser.parse_args().parts:
-        {"small": small, "medium": medium, "large": large, "calls": calls}[part]()
+    for name in options.parts:
+        parts[name]()

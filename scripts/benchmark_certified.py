@@ -4,10 +4,8 @@ The kernel is RBF with lengthscale sqrt(d), and the penalty is 1e-6. A distance 
 the full solve, over the spread of its predictions. Every fit runs in a new process.
 """
 
-import argparse
-
 import numpy as np
-from measure import header, in_new_process, row, timed
+from measure import header, in_new_process, row, scaled_parser, timed
 from peers import Task
 
 import torch_covshift as cs
@@ -53,9 +51,7 @@ def nystrom(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["flights", "normal", "nystrom"])
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
+    parser = scaled_parser(__doc__, ["flights", "normal", "nystrom"])
     parser.add_argument("--full-rows", type=int, default=350_000, help="the most rows that also get the full solve")
     options = parser.parse_args()
     sizes = {"flights": [100_000, 322_000], "normal": [1_000_000, 10_000_000]}

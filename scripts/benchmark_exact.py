@@ -1,12 +1,11 @@
 """Exact fits on real tables beside other libraries. Name parts to run only those: product, fit, large."""
 
-import argparse
 import math
 from functools import partial
 
 import peers
 import torch
-from measure import header, in_new_process, row, timed
+from measure import header, in_new_process, row, run_parts, timed
 from peers import Task
 from tables import standardised
 
@@ -93,9 +92,4 @@ def large(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["product", "fit", "large"])
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
-    options = parser.parse_args()
-    for part in options.parts:
-        {"product": product, "fit": fit, "large": large}[part](options.scale)
+    run_parts(__doc__, product, fit, large)

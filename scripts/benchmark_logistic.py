@@ -6,12 +6,11 @@ brings its held-out log loss within 0.1% of that fit's. Every row runs in a new 
 GiB.
 """
 
-import argparse
 import time
 
 import numpy as np
 import tables
-from measure import header, in_new_process, row
+from measure import header, in_new_process, row, scaled_parser
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
@@ -65,8 +64,7 @@ def scikit_learn(count, centers, classes, loss_to_reach):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0, help="the share of the rows and centres to use")
+    parser = scaled_parser(__doc__)
     parser.add_argument("--classes", type=int, default=2, choices=LATE_MINUTES)
     options = parser.parse_args()
     sizes = round(ROWS * options.scale), round(CENTERS * options.scale), options.classes

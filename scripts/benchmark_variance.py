@@ -4,7 +4,6 @@ A third of the queries are training rows, a third are new rows, and a third are 
 feature. An error is relative, against a dense float64 solve by SciPy; "99%" is its 99th percentile.
 """
 
-import argparse
 import math
 import warnings
 from functools import partial
@@ -12,7 +11,7 @@ from functools import partial
 import numpy as np
 import peers
 import torch
-from measure import header, row, timed
+from measure import header, row, run_parts, timed
 from peers import Task
 from scipy.linalg import cholesky, solve_triangular
 from sklearn.gaussian_process.kernels import Matern
@@ -133,9 +132,4 @@ def approximate(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["error", "cost", "approximate"])
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
-    options = parser.parse_args()
-    for part in options.parts:
-        {"error": error, "cost": cost, "approximate": approximate}[part](options.scale)
+    run_parts(__doc__, error, cost, approximate)

@@ -1,6 +1,7 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its thresholds are those of the code."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -37,3 +38,14 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_thresholds_equal_the_constants_that_they_name(page):
+    """As in ``4,000<!-- solvers.choose.MOST_POLYNOMIAL_FEATURES -->``. An entry of a dict is ``NAME[key]``."""
+    text = page.read_text(encoding="utf-8")
+    marked = re.findall(r"(\d[\d,.]*(?:e-?\d+)?)<!-- ([\w.]+)(?:\[(\w+)\])? -->", text)
+    assert len(marked) == text.count("<!--")
+    for number, name, key in marked:
+        constant = pkgutil.resolve_name(f"torch_covshift.{name}")
+        assert float(number.replace(",", "")) == (constant[key] if key else constant), name

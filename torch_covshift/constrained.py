@@ -38,8 +38,14 @@ _ROUNDING = 1e-9  # of the mean of w k(x, x): a solve that fails below this pena
 class ConstrainedRegression(KernelModel):
     """Minimises sum_i w_i (f(x_i) + b - y_i)^2 subject to |f| <= radius, for each output.
 
-    As in `KernelRidge`, b is free, and ``intercept=False`` fixes it at 0. If the ball holds a least-squares fit, the
-    result is the one of least norm; as in a pseudo-inverse, eigenvalues that are lost to rounding count as 0.
+    If the ball holds a least-squares fit, the result is the one of least norm. As in a pseudo-inverse, eigenvalues that
+    are lost to rounding count as 0.
+
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        radius: of the ball; default 1.
+        solver: one from `solvers`; by default the fastest exact one.
+        intercept: whether b is free, which is the default, rather than 0.
     """
 
     _default_solver = Exact(low_rank=False)  # a certificate covers the predictions, but not the norm
@@ -62,7 +68,16 @@ class ConstrainedRegression(KernelModel):
         device: torch.device | str | None = None,
         group: Any = None,
     ) -> Self:
-        """Takes what `KernelRidge.fit` does: x (n, d), y (n,) or (n, k), and weights (n,)."""
+        """Fit the rows, and return the model.
+
+        Args:
+            x: (n, d) rows, or without y an iterable of (x, y) or (x, y, weights) batches.
+            y: (n,) or (n, k) labels.
+            weights: (n,), used as given; default ones.
+            x_target: (q, d) rows at which you will predict, as in `KernelRidge.fit`.
+            device: where to compute; default that of x.
+            group: a torch.distributed group, as in `KernelRidge.fit`.
+        """
         radius, rows = positive_number(self.radius, "radius"), as_rows(x, y, weights, device, Team(group))
         rows.team.agree("the radius", radius)
         problem = self._problem(rows, [1.0], x_target)

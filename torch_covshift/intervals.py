@@ -14,8 +14,13 @@ _ROUNDING = 1e-12  # a share that equals the coverage but for rounding reaches i
 def conformal_radius(residuals: Data, weights: Data, target_weights: Data, coverage: float = 0.9) -> Any:
     """The smallest r with sum_i w_i [|residual_i| <= r] >= coverage (sum_i w_i + v), for each target weight v.
 
-    ``residuals`` are (n,) or (n, k), from rows that the model did not see. ``weights`` (n,) and ``target_weights``
-    (m,) are untruncated ratios on one scale. The result is (m,) or (m, k), and infinite where no r is enough.
+    The result is (m,) or (m, k), and infinite where no r is enough.
+
+    Args:
+        residuals: (n,) or (n, k), from rows that the model did not see.
+        weights: (n,), the untruncated ratios w at those rows.
+        target_weights: (m,), the ratios v at the target rows, on the same scale.
+        coverage: the share of labels that the intervals are to hold; default 0.9.
     """
     coverage = check_coverage(coverage)
     require_same_order(residuals, weights)

@@ -102,15 +102,22 @@ class KernelModel(Model[RidgeFit]):
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
-        """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise."""
+        """Predictions without gradients: a tensor for a tensor, and a NumPy array otherwise.
+
+        Args:
+            x: (q, d) rows.
+        """
         return like_input(self(x), x)
 
     def variance(self, x: Data) -> Any:
-        """k(z, z) - k' (K + n penalty / w)^-1 k at each row z of x (q, d), plus the intercept's share, as (q,).
+        """k(z, z) - k' (K + n penalty / w)^-1 k at each row z of x, plus the intercept's share, as (q,).
 
         That is the posterior variance of f(z) + b in the Gaussian process whose mean is this fit, in the kernel's
         units and without the noise. All outputs share it. A tensor gives a tensor that is differentiable in it, and
         anything else a NumPy array. The first call does most of the work, and the model keeps that until `release`.
+
+        Args:
+            x: (q, d) rows.
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.variance)(x)  # its steps depend on the data

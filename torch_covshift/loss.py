@@ -9,11 +9,17 @@ from .ratios.truncation import chosen_level
 
 
 class TruncatedLoss(nn.Module):
-    """mean_i min(ratio_i, threshold) loss(prediction_i, y_i), where threshold = sqrt(num_rows * second_moment).
+    """mean_i min(ratio_i, threshold) loss(prediction_i, y_i).
 
-    ``num_rows`` counts the whole training set, over all processes. Neither the threshold nor any normalisation
-    depends on the batch, so a random batch's gradient is unbiased for that of the whole set. ``loss`` is the squared
-    error by default, and must not reduce over rows: ``nn.CrossEntropyLoss(reduction="none")``, for example.
+    Neither the threshold nor any normalisation depends on the batch, so a random batch's gradient is unbiased for that
+    of the whole set.
+
+    Args:
+        num_rows: of the whole training set, over all processes.
+        loss: a function of (prediction, y) that does not reduce over rows, such as
+            ``nn.CrossEntropyLoss(reduction="none")``; by default the squared error.
+        threshold: where ratios are cut; by default sqrt(num_rows * second_moment).
+        second_moment: V^2, a bound on the mean squared ratio under the source; default 1.
     """
 
     def __init__(
@@ -29,7 +35,13 @@ class TruncatedLoss(nn.Module):
         self.loss = _squared_error if loss is None else loss
 
     def forward(self, prediction: Tensor, y: Tensor, ratios: Data) -> Tensor:
-        """For (b, ...), (b, ...) and untruncated ratios (b,), which get no gradient. Outputs are averaged."""
+        """The loss of a batch, as one number. Outputs are averaged.
+
+        Args:
+            prediction: (b, ...).
+            y: (b, ...) labels.
+            ratios: (b,), untruncated. They get no gradient.
+        """
         weights = as_ratios(ratios).detach().reshape(-1).clamp_max(self.threshold)
         if len(weights) != len(prediction):
             raise ValueError(f"ratios has {len(weights)} rows, but prediction has {len(prediction)}: pass the batch's")

@@ -16,7 +16,12 @@ _DECADES = 6  # of ratios shown; smaller ones join the first bar
 
 
 def weights(model: ShiftRegressor, ax: Any = None) -> Any:
-    """A histogram of the likelihood ratio at the source rows, with the truncation level."""
+    """A histogram of the likelihood ratio at the source rows, with the truncation level.
+
+    Args:
+        model: a fitted one-call model.
+        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+    """
     model = _unwrapped(model)
     ratios, diagnostics = model.ratios.cpu().numpy(), model.report.shift
     ax = _axes(ax, "Ratios at the source rows", "q / p", "source rows")
@@ -33,7 +38,12 @@ def weights(model: ShiftRegressor, ax: Any = None) -> Any:
 
 
 def shift(model: ShiftRegressor, ax: Any = None) -> Any:
-    """The Kolmogorov-Smirnov distance between source and target for the features that moved most."""
+    """The Kolmogorov-Smirnov distance between source and target for the features that moved most.
+
+    Args:
+        model: a fitted one-call model.
+        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+    """
     diagnostics = _unwrapped(model).report.shift
     if diagnostics is None:
         raise ValueError("model was fitted without x_target, so it has no shift to draw")
@@ -53,7 +63,12 @@ def shift(model: ShiftRegressor, ax: Any = None) -> Any:
 
 
 def selection(model: ShiftRegressor, ax: Any = None) -> Any:
-    """Each kernel's estimated target risk against the penalty, with a dot at the one chosen."""
+    """Each kernel's estimated target risk against the penalty, with a dot at the one chosen.
+
+    Args:
+        model: a fitted one-call model.
+        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+    """
     kernels = _unwrapped(model).report.kernels
     ax = _axes(ax, "Choice of the penalty", "penalty", "estimated target risk / label variance")
     for kernel in kernels:
@@ -71,6 +86,14 @@ def intervals(
     """Intervals at rows x in the order of their predictions, with the labels y if they are known.
 
     The share covered is that of the finite intervals alone.
+
+    Args:
+        model: a fitted `ShiftRegressor`.
+        x: (q, d) rows.
+        y: (q,) or (q, k), their labels; default none.
+        coverage: of the intervals; default 0.9.
+        output: which one to draw; default 0.
+        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
     """
     model = _unwrapped(model)
     require_same_order(x, y)
@@ -104,7 +127,14 @@ def intervals(
 
 
 def summary(model: ShiftRegressor, x: Data, y: Data = None, coverage: float = 0.9) -> Any:
-    """All four pictures in one figure, with the intervals at rows x."""
+    """All four pictures in one figure, with the intervals at rows x.
+
+    Args:
+        model: a fitted one-call model.
+        x: (q, d) rows.
+        y: (q,) or (q, k), their labels; default none.
+        coverage: of the intervals; default 0.9.
+    """
     figure, axes = _pyplot().subplots(2, 2, figsize=(11, 8), layout="constrained")
     for draw, ax in zip((shift, weights, selection), axes.flat):
         draw(model, ax)

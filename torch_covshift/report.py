@@ -59,13 +59,45 @@ def column_reports(schema: Schema, effects: Tensor, unseen: Tensor | None, shift
 @saved_as("Report")
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What a fit chose and why. Printing it gives a page of text."""
+    """What a fit chose and why. Printing it gives a page of text.
+
+    Attributes:
+        rows: of the source.
+        features: the number of its columns.
+        outputs: the number of labels in a row.
+        shift: the `ratios.Diagnostics`; None without target rows.
+        ratio: the name of the estimator or function.
+        weighting: the exponent on the ratios, and the evidence for it.
+        kernels: for each, its name, share, penalty and estimated risks.
+        forced_penalty: whether the user gave the penalty.
+        solver: its description.
+        approximate: whether it fits in a smaller space than the kernel's own.
+        held_rows: how many were held out.
+        leave_one_out: whether that was one row or group at a time.
+        target_error: the root mean square held-out error, weighted for the target; NaN if the overlap is poor.
+        source_error: the same for the source.
+        target_error_range: a 90% range for the target's.
+        share_infinite: of the target's 90% intervals.
+        copies: source rows that repeat another.
+        groups: how many were held out whole; None if each row stood alone.
+        inferred_groups: whether those were found, and not given.
+        ignored: columns that the user left out of the ratio.
+        idle: columns left out of it because they lack overlap and the fit hardly uses them.
+        wild_labels: the row and the value of each.
+        columns: how each was read and how much it matters, the greatest effect first.
+        binary_labels: whether all are 0 or 1.
+        classes: their number. This and the rest are for a classifier.
+        source_accuracy: on held-out rows.
+        target_accuracy: weighted for the target; NaN if the overlap is poor.
+        source_log_loss: on held-out rows.
+        target_log_loss: weighted for the target; NaN if the overlap is poor.
+    """
 
     rows: int
     features: int
     outputs: int
-    shift: Diagnostics | None  # None without target rows
-    ratio: str | None  # the name of the estimator or function
+    shift: Diagnostics | None
+    ratio: str | None
     weighting: Weighting
     kernels: tuple[Choice, ...]
     forced_penalty: bool
@@ -73,21 +105,21 @@ class Report:
     approximate: bool
     held_rows: int
     leave_one_out: bool
-    target_error: float  # the root mean square held-out error, weighted for the target; NaN if the overlap is poor
-    source_error: float  # the same for the source
-    target_error_range: tuple[float, float] = (math.nan, math.nan)  # a 90% range for it
-    share_infinite: float | None = None  # of the target's 90% intervals
-    copies: int = 0  # source rows that repeat another
-    groups: int | None = None  # how many were held out whole; None if each row stood alone
+    target_error: float
+    source_error: float
+    target_error_range: tuple[float, float] = (math.nan, math.nan)
+    share_infinite: float | None = None
+    copies: int = 0
+    groups: int | None = None
     inferred_groups: bool = False
-    ignored: tuple[str, ...] = ()  # columns that the user left out of the ratio
-    idle: tuple[str, ...] = ()  # columns left out of it because they lack overlap and the fit hardly uses them
-    wild_labels: tuple[tuple[int, float], ...] = ()  # the row and the value of each
-    columns: tuple[ColumnReport, ...] = ()  # the greatest effect first
-    binary_labels: bool = False  # whether all are 0 or 1
-    classes: int | None = None  # their number; this and the rest are for a classifier
+    ignored: tuple[str, ...] = ()
+    idle: tuple[str, ...] = ()
+    wild_labels: tuple[tuple[int, float], ...] = ()
+    columns: tuple[ColumnReport, ...] = ()
+    binary_labels: bool = False
+    classes: int | None = None
     source_accuracy: float = math.nan
-    target_accuracy: float = math.nan  # weighted for the target, and NaN if the overlap is poor, as is the log loss
+    target_accuracy: float = math.nan
     source_log_loss: float = math.nan
     target_log_loss: float = math.nan
 

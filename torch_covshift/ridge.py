@@ -22,10 +22,11 @@ from .state import frozen_copy, saved_as
 class KernelRidge(KernelModel):
     """Minimises (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2.
 
-    kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
-    penalty: default 1e-3. scikit-learn's alpha is n times this.
-    solver: one from `solvers`. The default None picks the fastest exact one.
-    intercept: whether b is free, which is the default, rather than 0.
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
+        penalty: default 1e-3. scikit-learn's alpha is n times this.
+        solver: one from `solvers`. The default None picks the fastest exact one.
+        intercept: whether b is free, which is the default, rather than 0.
     """
 
     def __init__(
@@ -55,15 +56,21 @@ class KernelRidge(KernelModel):
     ) -> Self:
         """Fit the rows, and return the model.
 
-        x: (n, d), or without y an iterable of (x, y) or (x, y, weights) batches.
-        y: (n,) or (n, k).
-        weights: (n,), used as given; default ones.
-        x_target: (q, d), rows at which you will predict. Iterations watch them, and Nyström may draw centres from them.
-        start: earlier ``coefficients``, for an iterative solver to begin from. They belong to the leading rows.
-        callback: called with (iteration, relative residual) after each iteration. Returning True stops the fit.
-        keep: whether to keep the factor or preconditioner for `refit` and `resume` even if it is large.
-        device: where to compute; default that of x.
-        group: a torch.distributed group, whose processes each pass their own rows and all get the model of all rows.
+        Args:
+            x: (n, d) rows, or without y an iterable of (x, y) or (x, y, weights) batches.
+            y: (n,) or (n, k) labels.
+            weights: (n,), used as given; default ones.
+            x_target: (q, d) rows at which you will predict; default none. Iterations watch them, and Nyström may draw
+                centres from them.
+            start: earlier ``coefficients``, for an iterative solver to begin from; default none. They belong to the
+                leading rows.
+            callback: called with (iteration, relative residual) after each iteration; default none. Returning True
+                stops the fit.
+            keep: whether to keep the factor or preconditioner for `refit` and `resume` even if it is large; default
+                False.
+            device: where to compute; default that of x.
+            group: a torch.distributed group, whose processes each pass their own rows and all get the model of all
+                rows; default none.
         """
         rows = as_rows(x, y, weights, device, Team(group))
         with rows.team.together():
@@ -85,11 +92,15 @@ class KernelRidge(KernelModel):
     @torch.no_grad()
     @full_precision()
     def refit(self, y: Data, *, start: Data = None, callback: Callback | None = None) -> Self:
-        """Fit new labels y (n,) or (n, k) to the rows, weights, kernel and penalty of the last fit, reusing its factor.
+        """Fit new labels to the rows, weights, kernel and penalty of the last fit, reusing its factor.
 
-        Labels are matched to the rows by position. A fit whose centres are its rows makes the factor again if it has
-        none. Fits over features, which include those of linear and polynomial kernels, need ``fit(..., keep=True)``.
-        ``start`` and ``callback`` are as in `fit`.
+        A fit whose centres are its rows makes the factor again if it has none. Fits over features, which include those
+        of linear and polynomial kernels, need ``fit(..., keep=True)``.
+
+        Args:
+            y: (n,) or (n, k) labels, which are matched to the rows by position.
+            start: as in `fit`.
+            callback: as in `fit`.
         """
         _check_callback(callback)
         prepared = self._workspace.prepared or self._prepared_again()
@@ -106,6 +117,9 @@ class KernelRidge(KernelModel):
         """Go on with a fit that its callback or ``max_iter`` stopped. ``solution.history`` and the count carry on.
 
         After ``max_iter``, a large fit or one over features needs ``fit(..., keep=True)``.
+
+        Args:
+            callback: as in `fit`.
         """
         _check_callback(callback)
         before, workspace = self.solution, self._workspace
@@ -145,7 +159,15 @@ class KernelRidge(KernelModel):
 
 @saved_as("RidgePath")
 class RidgePath(KernelModel):
-    """The fits of `ridge_path`. Predictions, variances and attributes have a leading dimension over the penalties."""
+    """The fits of `ridge_path`. Predictions, variances and attributes have a leading dimension over the penalties.
+
+    Construct one only to load saved state into it.
+
+    Args:
+        kernel: as in `KernelRidge`.
+        solver: likewise.
+        intercept: likewise.
+    """
 
     _row_dim = 1
 
@@ -154,6 +176,7 @@ class RidgePath(KernelModel):
 
     @property
     def penalties(self) -> tuple[float, ...]:
+        """The p penalties, in the order given."""
         return self.state.penalties
 
     @property
@@ -164,7 +187,11 @@ class RidgePath(KernelModel):
         return self._shaped(self.solution.loo_residuals.movedim(1, 0))
 
     def select(self, index: int) -> KernelRidge:
-        """The fit at ``penalties[index]`` as a model of its own, with no further solve."""
+        """One of the fits as a model of its own, with no further solve.
+
+        Args:
+            index: a position in `penalties`.
+        """
         index, solution = range(len(self.penalties))[index], self.solution
         one = slice(index, index + 1)
         solution = replace(
@@ -203,11 +230,25 @@ def ridge_path(
     device: torch.device | str | None = None,
     group: Any = None,
 ) -> RidgePath:
-    """`KernelRidge` for every penalty, sharing factors and kernel passes: ``path(x_new)`` is (len(penalties), q).
+    """`KernelRidge` for every penalty, sharing factors and kernel passes: ``path(x_new)`` is (p, q) or (p, q, k).
 
-    leave_one_out: also compute ``path.loo_residuals``, which every solver but `ConjugateGradient` can; default False.
-
-    The other arguments are those of `KernelRidge` and its ``fit``.
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        x: (n, d) rows, or without y an iterable of (x, y) or (x, y, weights) batches.
+        y: (n,) or (n, k) labels.
+        penalties: p positive numbers.
+        weights: (n,), used as given; default ones.
+        solver: one from `solvers`; by default the fastest exact one.
+        intercept: whether b is free, which is the default, rather than 0.
+        leave_one_out: whether to compute ``path.loo_residuals``, which every solver but `ConjugateGradient` can;
+            default False.
+        x_target: (q, d) rows at which you will predict; default none. Iterations watch them, and Nyström may draw
+            centres from them.
+        callback: called with (iteration, relative residual) after each iteration; default none. Returning True stops
+            the fit.
+        device: where to compute; default that of x.
+        group: a torch.distributed group, whose processes each pass their own rows and all get the model of all rows;
+            default none.
     """
     if not isinstance(penalties, Iterable):
         raise TypeError(f"penalties must be a sequence of numbers, not {penalties!r}")

@@ -79,7 +79,13 @@ class FeatureMap(Model[FeatureState]):
     @torch.no_grad()
     @full_precision()
     def fit(self, x: Data, weights: Data = None, x_target: Data = None) -> Self:
-        """Draw the features for rows x (n, d), which may have weights (n,) and unlabelled target rows."""
+        """Draw the features, and return the map.
+
+        Args:
+            x: (n, d) rows.
+            weights: (n,), for drawing centres; default ones.
+            x_target: (q, d) unlabelled rows, for the rule "target"; default none.
+        """
         count = len(as_features(x))
         rows = as_rows(x, torch.zeros(count, device="cpu"), weights)
         kernel, example = set_medians(frozen_copy(self.kernel, rows.device), rows), rows.examples[:1]
@@ -108,7 +114,11 @@ class FeatureMap(Model[FeatureState]):
     @torch.no_grad()
     @full_precision()
     def transform(self, x: Data) -> Any:
-        """The features of a tensor, an array or a DataFrame, without gradients."""
+        """The features (q, m) without gradients: a tensor for a tensor, and a NumPy array otherwise.
+
+        Args:
+            x: (q, d) rows.
+        """
         state, basis = self.state, self._basis()
         rows = as_features(x, columns=state.columns, width=state.example.shape[1]).to(state.example.device)
         features = large_empty((len(rows), self(state.example).shape[1]), rows.dtype, rows.device)

@@ -23,8 +23,13 @@ from .base import Basis, FeatureMap
 class RandomFourier(FeatureMap):
     """phi(x) = sqrt(2 / m) (cos(w . x), sin(w . x)), for m / 2 frequencies w drawn from the kernel's spectrum.
 
-    The kernel is RBF, Matern or rational quadratic, or a scaling or sum of these. ``orthogonal`` draws the
-    frequencies in orthogonal sets, which keeps the mean and lowers the variance.
+    Args:
+        kernel: RBF, Matern or rational quadratic, or a scaling or sum of these.
+        num_features: m; default 1,000.
+        orthogonal: whether frequencies are drawn in orthogonal sets, which keeps the mean and lowers the variance;
+            default True.
+        seed: of the frequencies; default 0.
+        learn_kernel: whether the map follows the live kernel and passes it gradients; default False.
     """
 
     def __init__(

@@ -19,11 +19,17 @@ _PAIR_BYTES = 80  # for each pair of centres: ten float64 matrices, between choo
 
 @saved_as("NystromFeatures")
 class Nystrom(FeatureMap):
-    """phi(x) = k(x, Z) L^-T, where L L^T = k(Z, Z) on up to ``num_centers`` centres Z.
+    """phi(x) = k(x, Z) L^-T, where L L^T = k(Z, Z) on up to m centres Z.
 
-    ``centers`` is "uniform", "weighted", "pivoted" (randomly pivoted Cholesky of the weighted rows), "target" (the
-    same, of source and target rows together), or the rows themselves. Centres that the others span are dropped,
-    and their features are 0.
+    Centres that the others span are dropped, and their features are 0.
+
+    Args:
+        kernel: any that is positive semi-definite on the rows.
+        num_centers: m; default 1,000.
+        centers: "uniform", which is the default, "weighted", "pivoted" (randomly pivoted Cholesky of the weighted
+            rows), "target" (the same, of source and target rows together), or the rows (m, d) themselves.
+        seed: of the centres; default 0.
+        learn_kernel: whether the map follows the live kernel and passes it gradients; default False.
     """
 
     def __init__(

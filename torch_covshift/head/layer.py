@@ -37,9 +37,12 @@ class RidgeHead(Logarithms):
 
     Gradients reach x, y, the queries, the weights, the penalty and the kernel's parameters.
 
-    kernel, solver, intercept: as in `KernelRidge`.
-    penalty: a number, or a tensor or parameter that is used as it is; default 1e-3.
-    learn_penalty: whether its logarithm becomes a parameter of the layer; default False.
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        penalty: a number, or a tensor or parameter that is used as it is; default 1e-3.
+        solver: one from `solvers`; by default the fastest exact one.
+        intercept: whether b is free, which is the default, rather than 0.
+        learn_penalty: whether its logarithm becomes a parameter of the layer; default False.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class RidgeHead(Logarithms):
 
     @property
     def penalty(self) -> float | Tensor:
+        """The present penalty: as given, or the learned one in float64."""
         return self.logarithm("penalty").exp() if self.given_penalty is None else self.given_penalty
 
     def forward(
@@ -77,13 +81,16 @@ class RidgeHead(Logarithms):
     ) -> Tensor:
         """Predictions (..., q) or (..., q, k), whose leading dimensions number independent tasks.
 
-        x: (..., n, d).
-        y: (..., n) or (..., n, k).
-        x_query: (..., q, d), or (q, d) for all tasks.
-        weights: (..., n); default ones.
-        penalty: replaces the layer's own for this call; one value, or one for each task.
-        mask: (..., n), true on the real rows. The others may hold anything, and count neither in the fit nor in n.
-        kernel_parameters: a value (..., *shape) for each task, under names from ``kernel.named_parameters()``.
+        Args:
+            x: (..., n, d) rows.
+            y: (..., n) or (..., n, k) labels.
+            x_query: (..., q, d), or (q, d) for all tasks.
+            weights: (..., n); default ones.
+            penalty: one value, or one for each task; by default the layer's own.
+            mask: (..., n), true on the real rows, which by default all are. The others may hold anything, and count
+                neither in the fit nor in n.
+            kernel_parameters: a value (..., *shape) for each task, under names from ``kernel.named_parameters()``; by
+                default the kernel's own. For a single number, (...) will do.
         """
         if torch.compiler.is_compiling() and not self._compiles(x):
             return self._eagerly(x, y, x_query, weights, penalty, mask, kernel_parameters)
@@ -103,7 +110,16 @@ class RidgeHead(Logarithms):
         mask: Data = None,
         kernel_parameters: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """(..., q): `KernelRidge.variance` for each task, by the dense solver, and differentiable like `forward`."""
+        """(..., q): `KernelRidge.variance` for each task, by the dense solver, and differentiable like `forward`.
+
+        Args:
+            x: (..., n, d) rows.
+            x_query: (..., q, d), or (q, d) for all tasks.
+            weights: (..., n); default ones.
+            penalty: as in `forward`.
+            mask: as in `forward`.
+            kernel_parameters: as in `forward`.
+        """
         if self.solver is not None and self.solver.approximate:
             raise ValueError(f"the head has variances of exact fits only: for {self.solver}, use KernelRidge.variance")
         with nullcontext() if torch.compiler.is_compiling() else full_precision():

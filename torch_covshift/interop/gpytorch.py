@@ -21,7 +21,14 @@ _PAIRS_PER_BLOCK = 1024
 
 
 def linear_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "auto") -> LinearOperator:
-    """`kernel_operator` as a ``LinearOperator``, whose solves and log-determinants pass gradients to its arguments."""
+    """`kernel_operator` as a ``LinearOperator``, whose solves and log-determinants pass gradients to its arguments.
+
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        x: (n, d) rows.
+        z: (m, d) rows; by default x, whose symmetry is then used.
+        backend: "auto", which is the default, "fused", "tiled", "keops" or "triton".
+    """
     one_of(backend, "backend", BACKENDS)
     kernel, rows = as_kernel(kernel), as_features(x)
     others = rows if z is None or z is x else as_features(z, "z", columns=column_names(x), width=rows.shape[1])
@@ -32,13 +39,26 @@ def linear_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "
 
 @saved_as("MatrixFreeKernel")
 class MatrixFreeKernel(gpytorch.kernels.Kernel):
-    """A GPyTorch kernel that applies ``kernel``, which is one of ours or of theirs, through `linear_operator`."""
+    """A GPyTorch kernel that applies another through `linear_operator`.
+
+    Args:
+        kernel: one of ours or of GPyTorch's.
+        backend: as in `kernel_operator`; default "auto".
+    """
 
     def __init__(self, kernel: nn.Module, backend: str = "auto") -> None:
         super().__init__()
         self.kernel, self.backend = as_kernel(kernel), backend
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor | LinearOperator:
+        """The (n, m) operator, as GPyTorch calls for it.
+
+        Args:
+            x1: (n, d) rows.
+            x2: (m, d) rows.
+            diag: whether to give only the diagonal; default False.
+            **_: GPyTorch's other options, which are ignored.
+        """
         same = x1 is x2 or (not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2))
         matrix = linear_operator(self.kernel, x1, None if same else x2, self.backend)
         return matrix.diagonal() if diag else matrix

@@ -25,10 +25,20 @@ class Kernel(PositiveArguments):
     """A positive semi-definite kernel. Subclass it with ``formula``, for every backend, or ``forward``, for tiles."""
 
     def formula(self, pairs: Pairs) -> Block:
+        """The block, from the methods of ``pairs`` and arithmetic.
+
+        Args:
+            pairs: the `Pairs` of two sets of rows.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward or formula")
 
     def forward(self, x: Data, z: Data = None) -> Tensor:
-        """The block k(x_i, z_j): (..., n, d) and (..., m, d) to (..., n, m). Vectors are single features."""
+        """The block k(x_i, z_j), as (..., n, m).
+
+        Args:
+            x: (..., n, d) rows. A vector is one feature.
+            z: (..., m, d) rows; default x.
+        """
         if not (isinstance(x, Tensor) and isinstance(z, Tensor | None)):
             columns = column_names(x)
             x, z = as_operand(x, "x"), None if z is None else as_operand(z, "z", columns)
@@ -41,11 +51,19 @@ class Kernel(PositiveArguments):
             return self.formula(Pairs(x.to(dtype), z.to(dtype)))
 
     def diagonal(self, x: Tensor) -> Tensor:
-        """k(x_i, x_i): (n, d) to (n,)."""
+        """k(x_i, x_i), as (n,).
+
+        Args:
+            x: (n, d) rows.
+        """
         return diagonal(self, x)
 
     def check(self, x: Tensor) -> None:
-        """Raise if the kernel is not positive semi-definite on these rows."""
+        """Raise if the kernel is not positive semi-definite on these rows.
+
+        Args:
+            x: (n, d) training rows.
+        """
         for child in self.parts():
             if isinstance(child, Kernel):
                 child.check(x)
@@ -59,7 +77,7 @@ class Kernel(PositiveArguments):
         return []
 
     def terms(self) -> list["Term"]:
-        """The kernel as a sum of scaled and warped leaves. See `terms`."""
+        """The kernel as a sum. Each term has a ``scale``, the ``transforms`` of its rows, and a ``leaf`` kernel."""
         return terms(self)
 
     @property
@@ -82,7 +100,12 @@ class Kernel(PositiveArguments):
 
 @saved_as("Scaled")
 class Scaled(Kernel):
-    """scale * k(x, z), also written ``scale * kernel``."""
+    """scale * k(x, z), also written ``scale * kernel``.
+
+    Args:
+        kernel: any kernel.
+        scale: one positive, learnable number; default 1.
+    """
 
     def __init__(self, kernel: nn.Module, scale: float | Tensor = 1.0) -> None:
         super().__init__()
@@ -91,6 +114,7 @@ class Scaled(Kernel):
 
     @property
     def scale(self) -> Tensor:
+        """One number, in float64."""
         return self.logarithm("scale").exp()
 
     def formula(self, pairs: Pairs) -> Block:
@@ -115,7 +139,11 @@ class _Combination(Kernel):
 
 @saved_as("Sum")
 class Sum(_Combination):
-    """k1(x, z) + k2(x, z) + ..., also written ``k1 + k2``."""
+    """k1(x, z) + k2(x, z) + ..., also written ``k1 + k2``.
+
+    Args:
+        *kernels: one or more.
+    """
 
     def formula(self, pairs: Pairs) -> Block:
         return functools.reduce(operator.add, map(pairs.evaluate, self.kernels))
@@ -123,7 +151,11 @@ class Sum(_Combination):
 
 @saved_as("Product")
 class Product(_Combination):
-    """k1(x, z) * k2(x, z) * ..., also written ``k1 * k2``."""
+    """k1(x, z) * k2(x, z) * ..., also written ``k1 * k2``.
+
+    Args:
+        *kernels: one or more.
+    """
 
     def formula(self, pairs: Pairs) -> Block:
         return functools.reduce(operator.mul, map(pairs.evaluate, self.kernels))
@@ -131,7 +163,12 @@ class Product(_Combination):
 
 @saved_as("Warped")
 class Warped(Kernel):
-    """k(g(x), g(z)) for a module g that maps each row alone: a choice of columns, a metric or a network."""
+    """k(g(x), g(z)) for a module g that maps each row alone: a choice of columns, a metric or a network.
+
+    Args:
+        kernel: any kernel k, whose fast backends are kept.
+        transform: g, from rows (n, d) to (n, e).
+    """
 
     def __init__(self, kernel: nn.Module, transform: nn.Module) -> None:
         super().__init__()

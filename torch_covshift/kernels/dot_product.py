@@ -21,7 +21,12 @@ class Linear(Kernel):
 
 @saved_as("Polynomial")
 class Polynomial(Kernel):
-    """(offset + x . z)^degree. A positive offset is learnable; 0 stays 0."""
+    """(offset + x . z)^degree.
+
+    Args:
+        degree: a positive integer; default 2.
+        offset: default 1. A positive one is learnable, and 0 stays 0.
+    """
 
     log_offset: Tensor | None
 
@@ -35,6 +40,7 @@ class Polynomial(Kernel):
 
     @property
     def offset(self) -> Tensor:
+        """One number."""
         return torch.zeros((), device="cpu") if self.log_offset is None else self.logarithm("offset").exp()
 
     def formula(self, pairs: Pairs) -> Block:

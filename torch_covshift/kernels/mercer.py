@@ -13,10 +13,13 @@ from .positive import PositiveArguments
 
 @saved_as("Mercer")
 class Mercer(Warped):
-    """sum_j mu_j phi_j(x) phi_j(z), for D positive ``eigenvalues`` mu, which are learnable.
+    """sum_j mu_j phi_j(x) phi_j(z).
 
-    ``features`` maps rows (..., d) to phi (..., D), and by default phi_j(x) = x_j. The mu_j are the kernel's
-    eigenvalues under any distribution for which the phi_j are orthonormal.
+    The mu_j are the kernel's eigenvalues under any distribution for which the phi_j are orthonormal.
+
+    Args:
+        eigenvalues: (D,), the mu_j, which are positive and learnable.
+        features: a module or function from rows (..., d) to phi (..., D); by default phi_j(x) = x_j.
     """
 
     def __init__(self, eigenvalues: Data, features: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -26,6 +29,7 @@ class Mercer(Warped):
 
     @property
     def eigenvalues(self) -> Tensor:
+        """(D,), in float64."""
         return self.transform.logarithm("eigenvalues").exp()  # type: ignore[operator]
 
 

@@ -87,12 +87,22 @@ def subtract_near_pairs(squared: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 class Pairs:
-    """All pairs of rows of x (..., n, d) and z (..., m, d), as dense (..., n, m) blocks."""
+    """All pairs of rows of x and z, as blocks (..., n, m). On KeOps a subclass gives lazy ones in their place.
+
+    Args:
+        x: (..., n, d) rows.
+        z: (..., m, d) rows.
+    """
 
     def __init__(self, x: Tensor, z: Tensor) -> None:
         self.x, self.z = x, z
 
     def evaluate(self, kernel: Any) -> Block:
+        """The block of another kernel.
+
+        Args:
+            kernel: any kernel.
+        """
         return kernel.formula(self) if getattr(kernel, "has_formula", False) else self.call(kernel)
 
     def call(self, kernel: nn.Module) -> Block:
@@ -100,6 +110,12 @@ class Pairs:
         return call_like_input(kernel, self.x, self.z)
 
     def mapped(self, transform: Transform) -> Self:
+        """The pairs of the mapped rows.
+
+        Args:
+            transform: a module or a function from (n, d) to (n, e) that maps each row alone.
+        """
+
         def each_row(rows: Tensor) -> Tensor:
             return call_like_input(transform, rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
 
@@ -107,9 +123,15 @@ class Pairs:
         return type(self)(x, x if self.z is self.x else each_row(self.z))
 
     def constant(self, value: Tensor) -> Block:
+        """The number in a form that combines with blocks.
+
+        Args:
+            value: a tensor of one number, such as a parameter.
+        """
         return value.to(self.x)
 
     def inner_product(self) -> Block:
+        """x . z."""
         return self.x @ self.z.mT
 
     def minimum(self) -> Block:
@@ -120,7 +142,11 @@ class Pairs:
         return block
 
     def squared_distance(self, scale: Tensor) -> Block:
-        """|scale * (x - z)|^2, with one scale or one per feature."""
+        """|scale * (x - z)|^2.
+
+        Args:
+            scale: a tensor () or (d,).
+        """
         width = self.x.shape[-1]
         if width <= _DIRECT_WIDTH:
             scales = self.constant(scale).expand(width)
@@ -158,13 +184,28 @@ class Pairs:
         return middle.double().nanmean(-2, keepdim=True).nan_to_num()
 
     def sqrt(self, block: Block) -> Block:
-        """The square root, with a zero gradient at 0 in place of an infinite one."""
+        """The square root, with a zero gradient at 0 in place of an infinite one.
+
+        Args:
+            block: from another method, or from arithmetic on those.
+        """
         return block.clamp_min(torch.finfo(block.dtype).tiny).sqrt()
 
     def at_most(self, block: Block, largest: float) -> Block:
+        """The block, capped at a number.
+
+        Args:
+            block: from another method, or from arithmetic on those.
+            largest: the cap.
+        """
         return block.clamp_max(largest)
 
     def exp_minus(self, block: Block) -> Block:
+        """exp(-block), kept clear of slow denormal numbers.
+
+        Args:
+            block: from another method, or from arithmetic on those.
+        """
         return (-block).clamp_min(-LARGEST_EXPONENT[block.dtype]).exp()
 
     def _columns(self, x: Tensor, z: Tensor) -> Any:

@@ -52,8 +52,9 @@ class Periodic(Warped):
 
     That is an `RBF` on features wrapped around circles, so it has all of that kernel's backends.
 
-    period: in the units of x; one number or one per feature, default 1.
-    lengthscale: without units, where a smaller one allows more detail within a period; likewise, default 1.
+    Args:
+        period: in the units of x; one number or one per feature, default 1.
+        lengthscale: without units, where a smaller one allows more detail within a period; likewise, default 1.
     """
 
     def __init__(self, period: Lengthscale = 1.0, lengthscale: Lengthscale = 1.0) -> None:
@@ -61,10 +62,12 @@ class Periodic(Warped):
 
     @property
     def period(self) -> Tensor:
+        """() or (d,), in float64."""
         return self.transform.logarithm("period").exp()  # type: ignore[operator]
 
     @property
     def lengthscale(self) -> Tensor:
+        """() or (d,), in float64."""
         return self.transform.logarithm("lengthscale").exp()  # type: ignore[operator]
 
 
@@ -74,9 +77,10 @@ class SpectralMixture(Kernel):
 
     Each feature's spectrum is a mixture of Q normal densities. All three arguments are positive and learnable.
 
-    weights: (Q,).
-    means: their frequencies, in cycles per unit of x; (Q,), or (Q, d) for one per feature.
-    scales: their standard deviations, in the same units and shape.
+    Args:
+        weights: (Q,), one for each density.
+        means: their frequencies, in cycles per unit of x; (Q,), or (Q, d) for one per feature.
+        scales: their standard deviations, in the same units and shape.
     """
 
     def __init__(self, weights: Lengthscale, means: Lengthscale, scales: Lengthscale) -> None:

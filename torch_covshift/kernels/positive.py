@@ -39,7 +39,13 @@ class PositiveArguments(Logarithms):
     """
 
     def add_positive(self, name: str, value: Any, most_dimensions: int = 0) -> None:
-        """Check ``value``, which has one number or up to ``most_dimensions`` dimensions, and keep it as ``name``."""
+        """Check a positive argument, and keep it to be learned.
+
+        Args:
+            name: for `logarithm`, for messages, and for the parameter ``log_<name>``.
+            value: a number, an array or a tensor. One that requires a gradient is followed, and not copied.
+            most_dimensions: that it may have; default 0, for one number.
+        """
         logarithm, dtype = checked_logarithm(value, name, most_dimensions)
         if isinstance(value, nn.Parameter):
             self.register_parameter(_GIVEN + name, value)
@@ -50,7 +56,7 @@ class PositiveArguments(Logarithms):
 
     def take_over(self) -> None:
         """Replace the caller's tensors by float64 logarithms of this module's own, at their present values."""
-        self.widen()
+        self.make_float64()
         for name, given in self._given().items():
             logarithm = getattr(self, LOG + name).detach()
             delattr(self, _GIVEN + name)

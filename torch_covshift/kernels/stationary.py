@@ -118,6 +118,11 @@ class Radial(Stationary):
     rate: float
 
     def scale(self, width: int) -> Tensor:
+        """() or (d,): the factor on x - z under which the profile takes the squared distance.
+
+        Args:
+            width: d, the number of features.
+        """
         return self.rate * self.inverse_lengthscale(width)
 
     def formula(self, pairs: Pairs) -> Block:
@@ -129,7 +134,12 @@ class Radial(Stationary):
 
 @saved_as("RBF")
 class RBF(Radial):
-    """exp(-r^2 / 2)."""
+    """exp(-r^2 / 2), where r is the distance over the lengthscale.
+
+    Args:
+        lengthscale: positive and learnable: one number, one for each feature (d,), or "median" for each fit to take the
+            `median_distance` of its rows; default 1.
+    """
 
     profile = Profile((1.0,), root=False)
     rate = math.sqrt(0.5)
@@ -140,7 +150,12 @@ class RBF(Radial):
 
 @saved_as("Matern")
 class Matern(Radial):
-    """exp(-s), (1 + s) exp(-s) or (1 + s + s^2 / 3) exp(-s) for nu = 1/2, 3/2 or 5/2, with s = sqrt(2 nu) r."""
+    """exp(-s), (1 + s) exp(-s) or (1 + s + s^2 / 3) exp(-s) for nu = 1/2, 3/2 or 5/2, with s = sqrt(2 nu) r.
+
+    Args:
+        nu: the smoothness: 0.5, 1.5 or 2.5; default 1.5.
+        lengthscale: as in `RBF`; default 1.
+    """
 
     def __init__(self, nu: float = 1.5, lengthscale: Lengthscale | str = 1.0) -> None:
         super().__init__(lengthscale)
@@ -164,7 +179,12 @@ class Matern(Radial):
 
 @saved_as("RationalQuadratic")
 class RationalQuadratic(Stationary):
-    """(1 + r^2 / (2 alpha))^-alpha."""
+    """(1 + r^2 / (2 alpha))^-alpha.
+
+    Args:
+        lengthscale: as in `RBF`; default 1.
+        alpha: one positive, learnable number; default 1. A large one gives `RBF`.
+    """
 
     def __init__(self, lengthscale: Lengthscale | str = 1.0, alpha: float | Tensor = 1.0) -> None:
         super().__init__(lengthscale)
@@ -172,6 +192,7 @@ class RationalQuadratic(Stationary):
 
     @property
     def alpha(self) -> Tensor:
+        """One number, in float64."""
         return self.logarithm("alpha").exp()
 
     def formula(self, pairs: Pairs) -> Block:

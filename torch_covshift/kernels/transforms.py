@@ -20,7 +20,11 @@ def _parameter(*shape: int, like: Tensor) -> nn.Parameter:
 class Rescale(nn.Module):
     """gain_j x_j. Under `Linear` it is a trend whose slopes are shrunk feature by feature.
 
-    Features with one number in ``ties`` (d,) share their gain, as the indicators of a category do.
+    Args:
+        x: (n, d) training rows, for their width and device.
+        gain: where every gain starts; default 1.
+        ties: (d,) numbers from 0. Features with one number share their gain, as the indicators of a category do; by
+            default none do.
     """
 
     ties: Tensor
@@ -41,7 +45,11 @@ class Rescale(nn.Module):
 class Metric(nn.Module):
     """u + u M, with u_j = x_j / lengthscale_j: a Mahalanobis metric that starts as the diagonal one.
 
-    M adds to the first ``axes`` features only; by default to all. ``ties`` are as in `Rescale`.
+    Args:
+        x: (n, d) training rows, for their width and device.
+        lengthscale: where every one starts; default 1.
+        ties: as in `Rescale`.
+        axes: M adds to so many leading features only; by default to all.
     """
 
     def __init__(
@@ -62,6 +70,10 @@ class MonotoneWarp(nn.Module):
     """An increasing piecewise linear map of each feature, with knots at the quantiles of x. It starts as a shift.
 
     Rows may have more features than x, and those further ones are passed on as they are.
+
+    Args:
+        x: (n, d) training rows, for their quantiles.
+        pieces: of each map; default 16.
     """
 
     knots: Tensor
@@ -90,7 +102,13 @@ class MonotoneWarp(nn.Module):
 
 @saved_as("Ramps")
 class Ramps(nn.Module):
-    """Ramps between the quantiles of each feature. Under `Linear` they give a sum of curves of one feature each."""
+    """Ramps between the quantiles of each feature. Under `Linear` they give a sum of curves of one feature each.
+
+    Args:
+        x: (n, d) training rows, for their quantiles.
+        pieces: the ramps of each feature; default 12.
+        gain: where the size of the curves starts; default 1.
+    """
 
     features: Tensor
     starts: Tensor

@@ -38,11 +38,12 @@ class KernelLogistic(KernelModel):
     With two classes there is one score f(x) + b, the log odds of the second. With more there is one score
     f_c(x) + b_c for each, and p is their softmax. Calling the model gives the scores, as (q,) or (q, classes).
 
-    kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
-    penalty: default 1e-3. scikit-learn's C is 1 / (2 n penalty).
-    solver: one from `solvers`, for the ridge problem of each Newton step. The default None picks the fastest exact one.
-        Its ``tol`` and ``max_iter``, if it has them, apply to the Newton steps.
-    intercept: whether b is free, which is the default, rather than 0.
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``; default ``RBF("median")``.
+        penalty: default 1e-3. scikit-learn's C is 1 / (2 n penalty).
+        solver: one from `solvers`, for the ridge problem of each Newton step. The default None picks the fastest exact
+            one. Its ``tol`` and ``max_iter``, if it has them, apply to the Newton steps.
+        intercept: whether b is free, which is the default, rather than 0.
     """
 
     state: LogisticFit
@@ -70,11 +71,12 @@ class KernelLogistic(KernelModel):
     ) -> Self:
         """Fit the rows, and return the model. A fit that does not converge raises `ConvergenceError`.
 
-        x: (n, d), or without y an iterable of (x, y) or (x, y, weights) batches.
-        y: (n,), class labels of any type.
-        weights: (n,), used as given; default ones.
-        x_target: (q, d), rows at which you will predict. Nyström may draw centres from them.
-        device: where to compute; default that of x.
+        Args:
+            x: (n, d), or without y an iterable of (x, y) or (x, y, weights) batches.
+            y: (n,), class labels of any type.
+            weights: (n,), used as given; default ones.
+            x_target: (q, d), rows at which you will predict. Nyström may draw centres from them.
+            device: where to compute; default that of x.
         """
         reader = ClassReader()
         rows = _numbered_rows(reader, x, y, weights, device)
@@ -94,12 +96,20 @@ class KernelLogistic(KernelModel):
 
     @torch.no_grad()
     def predict_proba(self, x: Data) -> Any:
-        """(q, classes) for x (q, d): a tensor for a tensor, and a NumPy array otherwise."""
+        """(q, classes): a tensor for a tensor, and a NumPy array otherwise.
+
+        Args:
+            x: (q, d) rows.
+        """
         return like_input(probabilities(self._score_columns(x)), x)
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
-        """(q,): the likeliest label of each row. It is a tensor if x is one and the labels are numeric."""
+        """(q,): the likeliest label of each row. It is a tensor if x is one and the labels are numeric.
+
+        Args:
+            x: (q, d) rows.
+        """
         return self.state.classes.labels(probabilities(self._score_columns(x)).argmax(1), x)
 
     def variance(self, x: Data) -> Any:

@@ -21,6 +21,11 @@ class KernelOperator(ABC):
     """K = k(x, z), of shape (n, m). Like the dense block, it stands for the kernel and rows that it was made from.
 
     ``@`` is for users, and differentiable. The other methods are for solvers, and run under ``torch.no_grad``.
+
+    Args:
+        x: (n, d) rows.
+        z: (m, d) rows.
+        dtype: the precision to work in.
     """
 
     backend: str
@@ -51,11 +56,21 @@ class KernelOperator(ABC):
 
     @abstractmethod
     def multiply(self, v: Tensor, team: Team = ALONE) -> Tensor:
-        """This process's summand of K @ v, in float64. It calls no collective."""
+        """This process's summand of K @ v, in float64. It calls no collective.
+
+        Args:
+            v: (m, k).
+            team: the processes that share the product; by default this one alone.
+        """
 
     @abstractmethod
     def block(self, rows: Index = EVERYTHING, columns: Index = EVERYTHING) -> Tensor:
-        """K[rows][:, columns] as a new dense tensor."""
+        """These rows and columns of K, as a new dense tensor.
+
+        Args:
+            rows: a slice or a tensor of row numbers; default all.
+            columns: likewise.
+        """
 
     @abstractmethod
     def cost(self, outputs: int) -> float:

@@ -48,10 +48,16 @@ _STORED_GAIN = 0.8  # costs are rough, so a matrix is stored only for a clear ga
 
 
 def kernel_operator(kernel: nn.Module, x: Data, z: Data = None, backend: str = "auto") -> KernelOperator:
-    """k(x, z) as a matrix-free operator: ``kernel_operator(kernel, x, z) @ v``. Without z it is k(x, x).
+    """k(x, z) as a matrix-free `KernelOperator`: ``kernel_operator(kernel, x, z) @ v``.
 
-    x is (n, d) and z is (m, d). A named ``backend`` takes each term of the kernel that it can, and tiles the rest;
-    one that can take none, or cannot run here, is refused.
+    A named backend takes each term of the kernel that it can, and tiles the rest. One that can take none, or cannot run
+    here, is refused.
+
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        x: (n, d) rows.
+        z: (m, d) rows; by default x, whose symmetry is then used.
+        backend: "auto", which is the default, "fused", "tiled", "keops" or "triton".
     """
     one_of(backend, "backend", BACKENDS)
     rows = as_features(x)

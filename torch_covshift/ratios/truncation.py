@@ -8,7 +8,12 @@ from ..runtime.team import Team
 
 
 def truncation_level(count: int, second_moment: float = 1.0) -> float:
-    """sqrt(n V^2), for n rows and a bound V^2 on the mean of the squared ratio under the source."""
+    """sqrt(n V^2).
+
+    Args:
+        count: n, the number of source rows.
+        second_moment: V^2, a bound on the mean of the squared ratio under the source; default 1.
+    """
     if positive_number(second_moment, "second_moment") < 1:
         raise ValueError(f"second_moment is at least 1 for every likelihood ratio, so it cannot be {second_moment}")
     return math.sqrt(count * second_moment)

@@ -39,6 +39,7 @@ class DoublyRobustPath(Model[DoublyRobustFit]):
 
     @property
     def penalties(self) -> tuple[float, ...]:
+        """The p penalties, in the order given."""
         return self.state.path.penalties
 
     def forward(self, x: Data) -> Tensor:
@@ -86,9 +87,21 @@ def doubly_robust_path(
 ) -> DoublyRobustPath:
     """Minimise mean (f - f0)^2 over x_target - 2 mean w r f over x + penalty |f|^2, for each penalty.
 
-    f0 is ``pilot``, cross-fitted, and r its held-out residuals. Up to a constant this is the target risk if either
-    the pilot or the ``weights``, q / p at x, are right. ``path(x_new)`` is (len(penalties), q).
-    Survey weights multiply ``weights``. The folds keep ``groups`` (n,), and the copies of a row, together.
+    f0 is the cross-fitted pilot, and r its held-out residuals. Up to a constant this is the target risk if either the
+    pilot or the weights are right. ``path(x_new)`` is (p, q) or (p, q, k).
+
+    Args:
+        kernel: that of f. A lengthscale "median" is the target's.
+        x: (n, d) source rows.
+        y: (n,) or (n, k) labels.
+        x_target: (m, d) target rows.
+        penalties: p positive numbers.
+        weights: (n,), w = q / p at x, times any survey weights.
+        pilot: the model for f0, of which copies are fitted.
+        groups: (n,) labels of any type. The folds keep a group together, and so the copies of a row.
+        folds: of the pilot; default 5.
+        intercept: whether f has a free one; default True.
+        seed: of the folds; default 0.
     """
     require_same_order(x, y, weights, groups)
     rows, labels = labelled_rows(x, y)

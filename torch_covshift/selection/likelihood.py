@@ -47,13 +47,21 @@ _SAMPLING_ERROR = 0.05  # nats a row, allowed for where the likelihood is that o
 
 @dataclass(frozen=True)
 class LearnedKernel:
-    """``KernelRidge(kernel, penalty).fit(x, y, weights=weights / noise(x))`` is the process's posterior mean."""
+    """``KernelRidge(kernel, penalty).fit(x, y, weights=weights / noise(x))`` is the process's posterior mean.
+
+    Attributes:
+        kernel: a frozen copy with the learned parameters.
+        penalty: from all the noise, that of the groups included.
+        noise: a function from a tensor of rows (q, d) to their noise variance (q,), relative to the typical one.
+        log_likelihood: of the standardised labels, for each row and output.
+        group_share: of the noise variance, that the rows of a group have in common; 0 without groups.
+    """
 
     kernel: nn.Module
-    penalty: float  # from all the noise, that of the groups included
+    penalty: float
     noise: NoiseModel
-    log_likelihood: float  # of the standardised labels, for each row and output
-    group_share: float  # of the noise variance, that the rows of a group have in common; 0 without groups
+    log_likelihood: float
+    group_share: float
 
 
 @full_precision()

@@ -17,7 +17,15 @@ def minimax_rate(
     smoothness: float | None = None,
     noise_variance: float = 1.0,
 ) -> float:
-    """sigma^2 S D / n, or (sigma^2 S / n)^(2a / (2a + 1)), where the ``shift`` S is either B or V^2."""
+    """sigma^2 S D / n, or (sigma^2 S / n)^(2a / (2a + 1)).
+
+    Args:
+        count: n, the number of source rows.
+        shift: S, which is either B or V^2; default 1.
+        rank: D, for a kernel of finite rank.
+        smoothness: a > 1/2, for eigenvalues j^(-2a). Give this or the rank.
+        noise_variance: sigma^2; default 1.
+    """
     if (rank is None) == (smoothness is None):
         raise ValueError("pass exactly one of rank and smoothness")
     variance = coordinate_variance(count, shift_size(shift, "shift"), noise_variance)
@@ -35,7 +43,15 @@ def bounded_penalty(
     smoothness: float | None = None,
     noise_variance: float = 1.0,
 ) -> float:
-    """For the unweighted fit when ratios are at most B: the rate with sigma^2 log n for sigma^2, divided by B."""
+    """For the unweighted fit when ratios are at most B: the rate with sigma^2 log n for sigma^2, divided by B.
+
+    Args:
+        count: n, the number of source rows.
+        bound: B; default 1.
+        rank: D, for a kernel of finite rank.
+        smoothness: a > 1/2, for eigenvalues j^(-2a). Give this or the rank.
+        noise_variance: sigma^2; default 1.
+    """
     bound, noise = shift_size(bound, "bound"), positive_number(noise_variance, "noise_variance") * log_count(count)
     return minimax_rate(count, bound, rank=rank, smoothness=smoothness, noise_variance=noise) / bound
 
@@ -48,7 +64,15 @@ def truncated_penalty(
     smoothness: float | None = None,
     noise_variance: float = 1.0,
 ) -> float:
-    """For the fit weighted by truncated ratios of second moment V^2: the rate with sigma^2 log^3 n for sigma^2."""
+    """For the fit weighted by truncated ratios of second moment V^2: the rate with sigma^2 log^3 n for sigma^2.
+
+    Args:
+        count: n, the number of source rows.
+        second_moment: V^2; default 1.
+        rank: D, for a kernel of finite rank.
+        smoothness: a > 1/2, for eigenvalues j^(-2a). Give this or the rank.
+        noise_variance: sigma^2; default 1.
+    """
     shift = shift_size(second_moment, "second_moment")
     noise = positive_number(noise_variance, "noise_variance") * log_count(count) ** 3
     return minimax_rate(count, shift, rank=rank, smoothness=smoothness, noise_variance=noise)

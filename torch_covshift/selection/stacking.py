@@ -11,8 +11,11 @@ _DISAGREEMENT = 0.3
 def stacking_shares(residuals: Tensor, weights: Tensor, target_predictions: Tensor | None = None) -> Tensor:
     """Shares s >= 0 with sum 1 that minimise the weighted mean square of sum_j s_j r_j, shrunk towards equal ones.
 
-    ``residuals`` (models, h, k) are held out, with ``weights`` (h,). Given ``target_predictions`` (models, m, k), a
-    model also loses share for straying from the others on the target, which no source residual can show.
+    Args:
+        residuals: (models, h, k), held out.
+        weights: (h,), of those rows.
+        target_predictions: (models, m, k); default none. With them, a model also loses share for straying from the
+            others on the target, which no source residual can show.
     """
     from scipy.optimize import nnls
 

@@ -18,16 +18,28 @@ Callback = Callable[[int, float], bool | None]  # (iteration, relative residual)
 
 @dataclass(frozen=True)
 class Job:
-    """What is known of a fit before its rows are read: enough to choose a solver, or to refuse one."""
+    """What is known of a fit before its rows are read: enough to choose a solver, or to refuse one.
+
+    Attributes:
+        kernel: the kernel.
+        example: (1, d), a row on the device of the fit.
+        count: n, the number of rows.
+        outputs: k; default 1.
+        penalties: their number; default 1.
+        leave_one_out: whether ``loo_residuals`` are wanted; default False.
+        gradients: whether solutions will be differentiated; default False.
+        tasks: the fits of this size that `RidgeHead` makes in one call; default 1.
+        team: the processes that share the fit; by default this one alone.
+    """
 
     kernel: nn.Module
-    example: Tensor  # (1, d): a row, on the device of the fit
-    count: int  # of the rows
+    example: Tensor
+    count: int
     outputs: int = 1
     penalties: int = 1
     leave_one_out: bool = False
     gradients: bool = False
-    tasks: int = 1  # fits of this size that `RidgeHead` makes in one call
+    tasks: int = 1
     team: Team = ALONE
 
     @classmethod
@@ -60,7 +72,11 @@ class Solver(ABC):
 
     @abstractmethod
     def prepare(self, problem: Problem) -> "Prepared":
-        """Do the work that does not depend on the labels. It and its result run under ``torch.no_grad``."""
+        """Do the work that does not depend on the labels. It and its result run under ``torch.no_grad``.
+
+        Args:
+            problem: the rows, kernel and penalties.
+        """
 
     @property
     def leaves_one_out(self) -> bool:
@@ -68,10 +84,19 @@ class Solver(ABC):
         return False
 
     def takes(self, kernel: nn.Module) -> bool:
+        """Whether it can fit this kernel.
+
+        Args:
+            kernel: any kernel.
+        """
         return True
 
     def check(self, job: Job) -> None:
-        """Raise ``ValueError``, naming the alternative, if it cannot do the job."""
+        """Raise ``ValueError``, naming the alternative, if it cannot do the job.
+
+        Args:
+            job: the sizes and needs of the fit.
+        """
         if job.leave_one_out and not self.leaves_one_out:
             raise ValueError(
                 f"leave_one_out needs a factorisation, and {self} has none: use solvers.Cholesky, or Nystrom or "
@@ -79,11 +104,22 @@ class Solver(ABC):
             )
 
     def delegate(self, job: Job) -> "Solver":
-        """The solver that does the job in its place."""
+        """The solver that does the job in its place.
+
+        Args:
+            job: the sizes and needs of the fit.
+        """
         return self
 
     def follow(self, kernel: nn.Module, problem: Problem, x: Tensor, query: Tensor) -> LiveBasis | None:
-        """For `RidgeHead`: the basis that it fits in, or None if it has one coefficient for each row."""
+        """For `RidgeHead`: the basis that it fits in, or None if it has one coefficient for each row.
+
+        Args:
+            kernel: the live kernel, with its gradients.
+            problem: the task without gradients.
+            x: (n, d), its rows with gradients.
+            query: (q, d), likewise.
+        """
         return None
 
     @property
@@ -92,7 +128,11 @@ class Solver(ABC):
         return None
 
     def with_rows(self, rows: Tensor) -> Self:
-        """The same solver with these in place of `given_rows`."""
+        """The same solver with these in place of `given_rows`.
+
+        Args:
+            rows: (m, e), those after scaling or a transform.
+        """
         return self
 
     def describe(self) -> str:
@@ -112,7 +152,12 @@ def counted_from(iterations: int, callback: Callback | None) -> Callback | None:
 
 
 class Prepared(ABC):
-    """A problem with its factor or preconditioner, ready for any labels."""
+    """A problem with its factor or preconditioner, ready for any labels.
+
+    Args:
+        solver: the one that made it.
+        problem: what it solves.
+    """
 
     def __init__(self, solver: Solver, problem: Problem) -> None:
         self.solver = solver
@@ -124,29 +169,43 @@ class Prepared(ABC):
     ) -> Solution:
         """The fit at every penalty.
 
-        labels: (n, k) in float64, for the rows of all processes. None means the problem's own.
-        start: (m, k) coefficients of an earlier fit, for an iterative solver to begin from.
-        callback: called by an iterative solver after each iteration.
+        Args:
+            labels: (n, k) in float64, for the rows of all processes. None means the problem's own.
+            start: (m, k) coefficients of an earlier fit, for an iterative solver to begin from.
+            callback: called by an iterative solver after each iteration.
         """
 
     @abstractmethod
     def adjoint(self, cotangent: Tensor) -> Adjoint:
-        """The transposed solve at the only penalty, for a gradient (m + 1, k) in the coefficients and intercept."""
+        """The transposed solve at the only penalty.
+
+        Args:
+            cotangent: (m + 1, k), a gradient in the coefficients and, last, the intercept.
+        """
 
     @abstractmethod
     def evidence(self) -> Evidence:
         """What a saved fit needs to give variances."""
 
     def variance(self, x: Tensor) -> Tensor:
-        """(q, d) to (q, p): the quadratic forms of `KernelRidge.variance`."""
+        """(q, p): the quadratic forms of `KernelRidge.variance`.
+
+        Args:
+            x: (q, d) rows.
+        """
         return self.variances(x)
 
     @property
     @abstractmethod
-    def variances(self) -> Variances: ...
+    def variances(self) -> Variances:
+        """The function behind `variance`."""
 
     def at(self, penalties: Sequence[float]) -> "Prepared":
-        """The same rows prepared for other penalties, sharing whatever does not depend on them."""
+        """The same rows prepared for other penalties, sharing whatever does not depend on them.
+
+        Args:
+            penalties: one or more.
+        """
         return self.solver.prepare(replace(self.problem, penalties=tuple(penalties)))
 
     @property

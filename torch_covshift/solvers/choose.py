@@ -26,7 +26,12 @@ _ALWAYS_FREE_BYTES = 2**22  # not worth asking the system about
 
 
 def choose(solver: Solver | None, job: Job) -> Solver:
-    """The solver that will do the job, for the one that the user gave. One that cannot is refused now."""
+    """The solver that will do the job, for the one that the user gave. One that cannot is refused now.
+
+    Args:
+        solver: the user's, or None for `Exact`.
+        job: the sizes and needs of the fit.
+    """
     chosen = (solver or Exact()).delegate(job)
     with job.team.together():
         chosen.check(job)
@@ -40,7 +45,8 @@ class Exact(Solver):
 
     That is the kernel's structure if it has any, else Cholesky, a certified low-rank fit or conjugate gradients.
 
-    low_rank: whether many rows may get the certified fit; default True.
+    Args:
+        low_rank: whether many rows may get the certified fit; default True.
     """
 
     low_rank: bool = True

@@ -100,14 +100,13 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IterativeSolver(Solver):
-    """Stops when each output's true relative residual is at most ``tol`` and its predictions have settled.
+    """The options that all iterative solvers share. `ConjugateGradient` describes them.
 
-    Rank and precision rise as needed. A fit that still falls short raises `ConvergenceError`.
-
-    tol: default 1e-4.
-    max_iter: default None. If given and reached, the fit warns, and ``solution.converged`` is false.
-    backend: how kernel products are computed; default "auto".
-    seed: for pivots, centres and frequencies; default 0.
+    Args:
+        tol: default 1e-4.
+        max_iter: default None. If given and reached, the fit warns, and ``solution.converged`` is false.
+        backend: how kernel products are computed; default "auto".
+        seed: for pivots, centres and frequencies; default 0.
     """
 
     tol: float = DEFAULT_TOLERANCE

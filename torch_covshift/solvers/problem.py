@@ -27,16 +27,27 @@ def bytes_of_rows(count: int, width: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """For each penalty, minimise (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2."""
+    """For each penalty, minimise (1/n) sum_i w_i (f(x_i) + b - y_i)^2 + penalty |f|^2.
 
-    kernel: nn.Module  # frozen, and on the device of the rows
+    Attributes:
+        kernel: frozen, and on the device of the rows.
+        rows: iterating over them gives batches of x, y and weights.
+        penalties: p positive numbers.
+        intercept: whether b is free, rather than 0.
+        leave_one_out: whether solutions need their ``loo_residuals``; default False.
+        target: (q, d) rows at which the user will predict; default none.
+        gradients: whether solutions will be differentiated, which takes more accuracy; default False.
+        basis: for a solver over features, in place of one that it would draw; default none.
+    """
+
+    kernel: nn.Module
     rows: Rows
     penalties: tuple[float, ...]
-    intercept: bool  # whether b is free, rather than 0
-    leave_one_out: bool = False  # whether solutions need their ``loo_residuals``
-    target: Tensor | None = None  # (q, d): rows at which the user will predict
-    gradients: bool = False  # whether solutions will be differentiated, which takes more accuracy
-    basis: Basis | None = None  # for a solver over features, in place of one that it would draw
+    intercept: bool
+    leave_one_out: bool = False
+    target: Tensor | None = None
+    gradients: bool = False
+    basis: Basis | None = None
 
     @property
     def dampings(self) -> list[float]:
@@ -89,21 +100,37 @@ class Problem:
 @saved_as("Solution")
 @dataclass(frozen=True)
 class Solution:
-    """f(x) + b = kernel(x, centers) @ coefficients + intercepts, for p penalties and k outputs."""
+    """f(x) + b = kernel(x, centers) @ coefficients + intercepts, for p penalties and k outputs.
+
+    Attributes:
+        kernel: the fit's frozen copy, or the basis functions of a fit over features.
+        centers: (m, .), the rows z or what describes each basis function.
+        coefficients: (m, p, k), in float64 like the rest.
+        intercepts: (p, k).
+        hilbert_norms: (p, k).
+        residual: true and relative; the largest over penalties and outputs.
+        iterations: 0 for a direct solve.
+        converged: false only if a callback or ``max_iter`` stopped the solve, or a solver of your own fell short.
+        loo_residuals: (n, p, k), if asked for: y_i less its prediction by the fit without row i.
+        dtype: the least precision in which predictions are known to be accurate.
+        history: the running relative residual after each iteration.
+        method: which algorithm ran.
+        bound: of a certified fit, its estimated distance from the exact one, with a margin.
+    """
 
     kernel: nn.Module
-    centers: Tensor  # (m, .)
-    coefficients: Tensor  # (m, p, k), float64 like the rest
-    intercepts: Tensor  # (p, k)
-    hilbert_norms: Tensor  # (p, k)
-    residual: float  # true and relative; the largest over penalties and outputs
+    centers: Tensor
+    coefficients: Tensor
+    intercepts: Tensor
+    hilbert_norms: Tensor
+    residual: float
     iterations: int = 0
     converged: bool = True
-    loo_residuals: Tensor | None = None  # (n, p, k): y_i less its prediction by the fit without row i
-    dtype: torch.dtype = torch.float64  # the least precision in which predictions are accurate
-    history: tuple[float, ...] = ()  # the running relative residual after each iteration
-    method: str = ""  # which algorithm ran
-    bound: float | None = None  # of a certified fit: its estimated distance from the exact one, with a margin
+    loo_residuals: Tensor | None = None
+    dtype: torch.dtype = torch.float64
+    history: tuple[float, ...] = ()
+    method: str = ""
+    bound: float | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """(q, d) to (q, p, k) in float64, differentiable in x."""

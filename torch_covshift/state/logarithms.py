@@ -31,7 +31,7 @@ class Logarithms(nn.Module):
         """
         return restored(getattr(self, LOG + name), self._buffers.get(EXACT + name))
 
-    def widen(self) -> None:
+    def make_float64(self) -> None:
         """Replace each parameter and its buffer by one float64 parameter, in a copy that belongs to no network."""
         for name in self._names(self._buffers, EXACT):
             learned = getattr(self, LOG + name).requires_grad

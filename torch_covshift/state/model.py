@@ -38,6 +38,7 @@ class Model(nn.Module, Generic[State]):
 
     @property
     def fitted(self) -> bool:
+        """Whether it has been fitted, or has loaded a fit."""
         return self._state is not None
 
     @property
@@ -56,6 +57,13 @@ class Model(nn.Module, Generic[State]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         # torch reports a fault only after loading all that it can, so rehearse on a copy.
+        """Load a whole fit. Damaged state raises `StateError`, and changes nothing.
+
+        Args:
+            state_dict: that of a model of this kind, fitted on any shapes.
+            strict: as in torch; default True.
+            assign: as in torch; default False.
+        """
         nn.Module.load_state_dict(copy.deepcopy(self, {id(self._state): None}), state_dict, strict, assign)
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -133,7 +141,7 @@ def frozen_copy(module: Module, device: torch.device) -> Module:
     frozen = copy.deepcopy(module, copies)
     for part in frozen.modules():
         if isinstance(part, Logarithms):
-            part.widen()
+            part.make_float64()
     return frozen.to(device).eval()
 
 

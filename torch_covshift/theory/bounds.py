@@ -11,11 +11,19 @@ from .spectra import Spectrum
 
 
 class ErrorBound(NamedTuple):
+    """The two terms of `upper_bound`.
+
+    Attributes:
+        bias: the squared bias.
+        variance: what the noise adds.
+    """
+
     bias: float
     variance: float
 
     @property
     def total(self) -> float:
+        """Their sum."""
         return self.bias + self.variance
 
 
@@ -28,9 +36,17 @@ def upper_bound(
     noise_variance: float = 1.0,
     norm: float = 1.0,
 ) -> ErrorBound:
-    """penalty B |f*|^2 + (sigma^2 B log n / n) sum_j mu_j / (mu_j + penalty B), where ``norm`` is |f*|.
+    """penalty B norm^2 + (sigma^2 B log n / n) sum_j mu_j / (mu_j + penalty B).
 
     It bounds the error of the unweighted fit when ratios are at most B and penalty >= 10 sup k(x, x) / n.
+
+    Args:
+        spectrum: of the kernel under the target.
+        penalty: of the fit.
+        count: n, the number of source rows.
+        bound: B; default 1.
+        noise_variance: sigma^2; default 1.
+        norm: of the true function; default 1.
     """
     bound = shift_size(bound, "bound")
     level, variance = positive_number(penalty, "penalty") * bound, coordinate_variance(count, bound, noise_variance)
@@ -49,7 +65,13 @@ def best_penalty(
 ) -> float:
     """The minimiser of `upper_bound` among the penalties that it holds for: those from 10 ``kernel_bound`` / n.
 
-    ``kernel_bound`` is sup k(x, x). It defaults to the least that this can be, the trace of the spectrum.
+    Args:
+        spectrum: of the kernel under the target.
+        count: n, the number of source rows.
+        bound: B; default 1.
+        noise_variance: sigma^2; default 1.
+        norm: of the true function; default 1.
+        kernel_bound: sup k(x, x); by default the least that this can be, the trace of the spectrum.
     """
     from scipy.optimize import minimize_scalar
 
@@ -71,6 +93,12 @@ def lower_bound(spectrum: Spectrum, count: int, shift: float = 1.0, *, noise_var
 
     No estimator does better over the unit ball on the hardest pair, `SignShift`. That pair has B = V^2, so the
     ``shift`` S may be either.
+
+    Args:
+        spectrum: of the kernel under the target.
+        count: n, the number of source rows.
+        shift: S; default 1.
+        noise_variance: sigma^2; default 1.
     """
     variance, terms = coordinate_variance(count, shift_size(shift, "shift"), noise_variance), 64
     while True:

@@ -125,6 +125,11 @@ class GaussianShift(Shift):
     """P = N(0, p) and Q = N(gap, q), for the variances p and q.
 
     B is finite if p > q, and V^2 if 2p > q.
+
+    Args:
+        source_variance: p; default 1.
+        target_variance: q; default 1.
+        gap: the target's mean; default 0.
     """
 
     def __init__(self, source_variance: float = 1.0, target_variance: float = 1.0, gap: float = 0.0) -> None:
@@ -153,7 +158,11 @@ class GaussianShift(Shift):
 
 
 class TwoStepShift(Shift):
-    """P and Q are flat on each half of [0, 1]. P has B times as much mass on the left, and Q on the right."""
+    """P and Q are flat on each half of [0, 1]. P has B times as much mass on the left, and Q on the right.
+
+    Args:
+        bound: B, at least 1.
+    """
 
     def __init__(self, bound: float) -> None:
         self.bound = shift_size(bound, "bound")
@@ -178,6 +187,11 @@ class SignShift(Shift):
     Hiding "all" gives the pair of the lower bound, and hiding the "first" gives the one on which
     `ConstrainedRegression` falls behind. The features are orthonormal under Q, so ``kernels.Mercer(mu)`` has
     eigenvalues mu.
+
+    Args:
+        bound: B, at least 1.
+        width: the number of features.
+        hidden: "all", which is the default, or "first".
     """
 
     target_mean, target_variance = 0.0, 1.0

@@ -26,13 +26,23 @@ _SUMMED_TERMS = (
 
 
 class Spectrum(ABC):
+    """The base of all spectra. Subclass it with its three members."""
+
     @abstractmethod
     def eigenvalues(self, count: int) -> np.ndarray:
-        """The ``count`` largest, which are 0 past the rank."""
+        """(count,): the largest, which are 0 past the rank.
+
+        Args:
+            count: how many.
+        """
 
     @abstractmethod
     def effective_dimension(self, level: float) -> float:
-        """sum_j mu_j / (mu_j + level)."""
+        """sum_j mu_j / (mu_j + level).
+
+        Args:
+            level: a positive number.
+        """
 
     @property
     @abstractmethod
@@ -41,7 +51,11 @@ class Spectrum(ABC):
 
 
 class FiniteRank(Spectrum):
-    """The given eigenvalues, in any order. An integer D stands for D ones."""
+    """Finitely many eigenvalues.
+
+    Args:
+        eigenvalues: (D,), not negative and in any order. An integer D stands for D ones.
+    """
 
     def __init__(self, eigenvalues: int | Data) -> None:
         if isinstance(eigenvalues, numbers.Integral):
@@ -53,6 +67,7 @@ class FiniteRank(Spectrum):
 
     @property
     def rank(self) -> int:
+        """The number of positive eigenvalues."""
         return len(self._values)
 
     def eigenvalues(self, count: int) -> np.ndarray:
@@ -71,7 +86,12 @@ class FiniteRank(Spectrum):
 
 
 class PolynomialDecay(Spectrum):
-    """mu_j = scale j^(-2a) for every j >= 1, with a the ``smoothness``."""
+    """mu_j = scale j^(-2a) for every j >= 1.
+
+    Args:
+        smoothness: a > 1/2; default 1.
+        scale: positive; default 1.
+    """
 
     def __init__(self, smoothness: float = 1.0, scale: float = 1.0) -> None:
         self.smoothness, self.scale = decay_power(smoothness) / 2, positive_number(scale, "scale")
@@ -105,8 +125,8 @@ class ExponentialDecay(Spectrum):
     """mu_j = scale exp(-rate j) for every j >= 1, as for an RBF kernel on one normal feature.
 
     Args:
-        rate: positive.
-        scale: positive.
+        rate: positive; default 1.
+        scale: positive; default 1.
     """
 
     def __init__(self, rate: float = 1.0, scale: float = 1.0) -> None:
@@ -135,6 +155,12 @@ def empirical_spectrum(kernel: nn.Module, x_target: Data, num_centers: int = 100
 
     They are exact if m <= ``num_centers``. Otherwise the trace that the features miss is spread evenly over the other
     eigenvalues, so that the effective dimension errs upwards and an upper bound stays one.
+
+    Args:
+        kernel: one from `kernels`, or any module with ``forward(x, z)``.
+        x_target: (m, d) target rows.
+        num_centers: of the features; default 1,000.
+        seed: of the centres; default 0.
     """
     x = as_features(x_target, "x_target").detach().double()
     if len(x) == 0:

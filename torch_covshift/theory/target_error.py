@@ -1,8 +1,4 @@
-"""E_Q (model(x) - truth(x))^2, the squared L2 distance under the target.
-
-``truth`` maps (q, d) to (q,) or (q, k), and so does the model, after any leading dimensions such as the penalties of
-a `RidgePath`. Errors have the shape of the predictions without q.
-"""
+"""E_Q (model(x) - truth(x))^2, the squared L2 distance under the target."""
 
 import math
 
@@ -20,15 +16,31 @@ _STANDARD_ERRORS = 4  # within which the drawn rows confirm the value for uncorr
 def target_error(
     model: Function, truth: Function, shift: Shift, count: int = 10_000, seed: int = 0, device: Device = "cpu"
 ) -> Tensor:
-    """By Monte Carlo, on ``count`` target rows."""
+    """E_Q (model(x) - truth(x))^2 by Monte Carlo, in the shape of the predictions without q.
+
+    Args:
+        model: a function from rows (q, d) to (..., q) or (..., q, k), such as a fit or a `RidgePath`.
+        truth: a function from rows (q, d) to (q,) or (q, k).
+        shift: whose target Q it is.
+        count: of the target rows; default 10,000.
+        seed: of those rows; default 0.
+        device: on which the functions are called; default "cpu".
+    """
     return _differences(model, truth, shift.target(count, seed, device)).square().mean(-1)
 
 
 @torch.no_grad()
 def affine_target_error(model: Function, truth: Function, shift: Shift, device: Device = "cpu") -> Tensor:
-    """If model - truth = a + b . (x - the target's mean), this is a^2 + b' S b, for the target's covariance S.
+    """`target_error` in closed form, if model - truth = a + b . (x - the target's mean): a^2 + b' S b.
 
-    It is exact for uncorrelated features. For correlated ones, S comes from a large sample of the target.
+    S is the target's covariance. The value is exact if the shift states its moments and has uncorrelated features, and
+    otherwise rests on a large sample.
+
+    Args:
+        model: a function from rows (q, d) to (..., q) or (..., q, k), such as a fit or a `RidgePath`.
+        truth: a function from rows (q, d) to (q,) or (q, k).
+        shift: whose target Q it is.
+        device: on which the functions are called; default "cpu".
     """
     count = max(_FEWEST_ROWS, _DRAWN_VALUES // shift.width)
     mean, deviation = _target_moments(shift, count, device)

@@ -68,6 +68,9 @@ class PreparedRows(Prepared):
         """c and m = c / w that solve K c + damping m + constant = cotangent[:-1], with sum(c) = cotangent[-1].
 
         That is the same weighted fit to other labels.
+
+        Args:
+            cotangent: (n + 1, k).
         """
         matrix, (damping,) = self.matrix, self.problem.dampings
         labels, of_intercept = cotangent[:-1], cotangent[-1:]
@@ -123,11 +126,21 @@ class PreparedInverse(PreparedRows):
     """The base for a solver of your own: write `coefficients`, and the rest follows from it.
 
     ``self.matrix`` is the `WeightedKernel` of the problem.
+
+    Args:
+        solver: the one that made it.
+        problem: what it solves.
+        rows: the matrix and the labels (n, k) of another such object, to share; by default the problem's are copied.
+        backend: of the matrix's operators; default "auto".
     """
 
     @abstractmethod
     def coefficients(self, labels: Tensor) -> Tensor:
-        """(n, p, k): S (S K S + damping I)^-1 S labels for each damping, for float64 labels (n, k) and no intercept."""
+        """(n, p, k): S (S K S + damping I)^-1 S labels for each damping, with no intercept.
+
+        Args:
+            labels: (n, k), in float64.
+        """
 
     def fit(self, labels: Tensor, start: Tensor | None = None, callback: Callback | None = None) -> RowFit:
         if self.matrix.intercept:

@@ -29,12 +29,20 @@ _MOST_FLOAT64_ROWS = 256  # so few gain nothing from float32, whose rounding wou
 class ConjugateGradient(IterativeSolver):
     """Matrix-free preconditioned conjugate gradients: O(n^2) time an iteration, and O(n rank) memory.
 
-    Products run in float32 wherever the true residual shows that to be enough. Beside the options of `IterativeSolver`:
+    Products run in float32 wherever the true residual shows that to be enough. Rank and precision rise as needed, and a
+    fit that still falls short raises `ConvergenceError`.
 
-    max_rank: caps the default preconditioner, a randomly pivoted Cholesky factor whose rank otherwise follows cost and
-        free memory; default None.
-    preconditioner: a function or class that takes the `WeightedKernel` and gives a `Preconditioner`; default None.
-    store_matrix: whether the n x n matrix may be kept in memory during a solve, where it fits and pays; default True.
+    Args:
+        max_rank: caps the default preconditioner, a randomly pivoted Cholesky factor whose rank otherwise follows cost
+            and free memory; default None.
+        preconditioner: a function or class that takes the `WeightedKernel` and gives a `Preconditioner`; default None.
+        store_matrix: whether the n x n matrix may be kept in memory during a solve, where it fits and pays; default
+            True.
+        tol: the solve stops when each output's true relative residual is at most this and its predictions have settled;
+            default 1e-4.
+        max_iter: default None. If given and reached, the fit warns, and ``solution.converged`` is false.
+        backend: of the kernel products, as in `kernel_operator`; default "auto".
+        seed: of the pivots; default 0.
     """
 
     max_rank: int | None = None

@@ -16,10 +16,14 @@ from ..intercept import Centring
 class WeightedKernel:
     """S K S + damping I, for K = kernel(x, x) and S = diag(sqrt(weights)), so that nothing is divided by a weight.
 
-    x: (n, d), the rows of all processes.
-    weights: (n,), float64.
-    dampings: n * penalty for each penalty.
-    team: the processes, of which each holds the share ``own`` of every vector.
+    Args:
+        kernel: the frozen kernel.
+        x: (n, d), the rows of all processes.
+        weights: (n,), in float64.
+        dampings: n * penalty for each penalty.
+        intercept: whether the fit has one.
+        team: the processes, of which each holds the share ``own`` of every vector; by default this one alone.
+        backend: of its operators; default "auto".
     """
 
     def __init__(
@@ -57,18 +61,32 @@ class WeightedKernel:
         return float((self.weights * self.diagonal).mean())
 
     def operator(self, dtype: torch.dtype, rows: Tensor | None = None, shared: bool = False) -> KernelOperator:
-        """K, or kernel(rows, x), without the weights. A ``shared`` one is built by all processes at once."""
+        """kernel(rows, x), without the weights.
+
+        Args:
+            dtype: the precision to work in.
+            rows: (q, d); default x.
+            shared: whether all processes build it at once, to share its products; default False.
+        """
         team = self.team if shared else ALONE
         return build_operator(self.kernel, self.x if rows is None else rows, self.x, dtype, self.backend, team)
 
     def columns(self, rows: Tensor) -> Tensor:
-        """(q, n): kernel(rows, x) S for float64 rows, with a gradient if they require one."""
+        """(q, n): kernel(rows, x) S, with a gradient if the rows require one.
+
+        Args:
+            rows: (q, d), in float64.
+        """
         if rows.requires_grad:
             return Pairs(rows, self.x.double()).evaluate(self.kernel) * self.root.T
         return self.operator(torch.float64, rows).block().mul_(self.root.T)
 
     def blocks(self, sets: Tensor) -> Tensor:
-        """(b, q, q): the blocks of S K S on sets (b, q) of row numbers."""
+        """(b, q, q): the blocks of S K S on some sets of rows.
+
+        Args:
+            sets: (b, q) row numbers.
+        """
         x, root = self.x[sets].double(), self.root[sets]
         if takes_batches(self.kernel):
             return Pairs(x, x).evaluate(self.kernel) * root * root.mT

@@ -48,16 +48,25 @@ class Preconditioner(ABC):
     def solve(self, residual: Tensor, which: Tensor) -> Tensor:
         """About (S K S + damping I)^-1 residual, by a symmetric and positive definite map.
 
-        residual: (n, c) in float64; among several processes, the rows ``matrix.own`` of that.
-        which: (c,), the number of each column's damping in ``matrix.dampings``.
+        Args:
+            residual: (n, c) in float64; among several processes, the rows ``matrix.own`` of that.
+            which: (c,), the number of each column's damping in ``matrix.dampings``.
         """
 
     def strengthen(self, operator: KernelOperator) -> bool:
-        """Become a better approximation, as iterations are slow. Returns whether it did. ``operator`` is K."""
+        """Become a better approximation, as iterations are slow. Returns whether it did.
+
+        Args:
+            operator: K, without the weights.
+        """
         return False
 
     def widen(self, operator: KernelOperator) -> bool:
-        """Move to float64, as rounding holds the iterations up. Returns whether there was anything to move."""
+        """Move to float64, as rounding holds the iterations up. Returns whether there was anything to move.
+
+        Args:
+            operator: K in float64, without the weights.
+        """
         return False
 
 

@@ -21,10 +21,11 @@ _PRICED_ROWS = 2048  # enough for an operator to take the backend that all rows 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureSolver(IterativeSolver):
-    """Beside the options of `IterativeSolver`:
+    """A solver over features, by the ``method`` that `Nystrom` describes.
 
-    method: "direct" takes O(n m^2) time, "cg" O(n m) an iteration, and the default "auto" is the cheaper. For "cg",
-        ``tol`` bounds the residual in the preconditioner's norm, which measures the error in the fitted values.
+    Args:
+        method: "direct" takes O(n m^2) time, "cg" O(n m) an iteration, and the default "auto" is the cheaper. For "cg",
+            ``tol`` bounds the residual in the preconditioner's norm, which measures the error in the fitted values.
     """
 
     approximate = True

@@ -22,10 +22,17 @@ from .numbered import numbered, numbered_rows, positions
 @saved_as("NystromSolver")
 @dataclass(frozen=True)
 class Nystrom(FeatureSolver):
-    """The best f among combinations of k(., z) at some centres z, in O(m^2) memory. Beside `FeatureSolver`'s options:
+    """The best f among combinations of k(., z) at some centres z, in O(m^2) memory.
 
-    num_centers: the most centres, m; default 2,000.
-    centers: a rule of `features.Nystrom`, by default "uniform", or the rows (m, d) themselves.
+    Args:
+        num_centers: the most centres, m; default 2,000.
+        centers: a rule of `features.Nystrom`, by default "uniform", or the rows (m, d) themselves.
+        method: "direct" takes O(n m^2) time, "cg" O(n m) an iteration, and the default "auto" is the cheaper.
+        tol: for "cg", it bounds the residual in the preconditioner's norm, which measures the error in the fitted
+            values; default 1e-4.
+        max_iter: as in `ConjugateGradient`; default None.
+        backend: likewise; default "auto".
+        seed: of the centres; default 0.
     """
 
     num_centers: int = 2000
@@ -47,7 +54,7 @@ class Nystrom(FeatureSolver):
         return draw_nystrom(problem.kernel, rows, problem.target, self.centers, self.num_centers, self.seed)
 
     def follow(self, kernel: nn.Module, problem: Problem, x: Tensor, query: Tensor) -> LiveBasis:
-        """The rule "target" draws centres from the queries too."""
+        # The rule "target" draws centres from the queries too.
         rule, target, candidates = self.centers, None, x
         if not isinstance(rule, str):
             candidates = problem.rows.as_features(rule, "centers")

@@ -19,10 +19,16 @@ from .prepared import check_size
 @saved_as("RandomFeatures")
 @dataclass(frozen=True)
 class RandomFeatures(FeatureSolver):
-    """Ridge regression on the features of `features.RandomFourier`, in O(m^2) memory. Beside `FeatureSolver`'s options:
+    """Ridge regression on the features of `features.RandomFourier`, in O(m^2) memory.
 
-    num_features: m; default 2,000.
-    orthogonal: whether frequencies are drawn in orthogonal sets, which lowers the variance; default True.
+    Args:
+        num_features: m; default 2,000.
+        orthogonal: whether frequencies are drawn in orthogonal sets, which lowers the variance; default True.
+        method: as in `Nystrom`; default "auto".
+        tol: likewise; default 1e-4.
+        max_iter: likewise; default None.
+        backend: likewise; default "auto".
+        seed: of the frequencies; default 0.
     """
 
     num_features: int = 2000
