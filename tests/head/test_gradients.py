@@ -51,8 +51,15 @@ def skip_unless_runnable(solver, device):
         pytest.skip("the fused backend runs on the CPU")
 
 
-@pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+# Backends know nothing of the intercept, so the slow ones run only with it.
+WITHOUT_INTERCEPT = [solver for solver in SOLVERS if getattr(solver, "backend", None) not in ("keops", "triton")]
+
+
+@pytest.mark.parametrize(
+    ("solver", "intercept"),
+    [(each, True) for each in SOLVERS] + [(each, False) for each in WITHOUT_INTERCEPT],
+    ids=repr,
+)
 def test_gradcheck(solver, intercept, device):
     skip_unless_runnable(solver, device)
     head = cs.RidgeHead(1.5 * RBF([0.8, 1.3]), 0.02, solver, intercept, learn_penalty=True)

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import gpytorch
+import numpy as np
 import pytest
 import torch
 from gpytorch import kernels as gk
@@ -13,6 +14,7 @@ from tests import reference
 from tests.reference import problem, relative_error
 from torch_covshift.interop.gpytorch import MatrixFreeKernel, linear_operator
 from torch_covshift.kernels.base import as_kernel
+from torch_covshift.kernels.tree import takes_batches
 
 
 class Doubled(gk.RBFKernel):
@@ -201,3 +203,14 @@ def test_a_gaussian_process_runs_on_our_products(dense_rows):
 
     with gpytorch.settings.max_cholesky_size(dense_rows), gpytorch.settings.eval_cg_tolerance(2e-5):
         assert max(map(relative_error, results(MatrixFreeKernel(make("active"))), results(make("active")))) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["rbf", "periodic", "mixture"])
+def test_the_head_takes_all_tasks_at_once_without_calling_gpytorch(name, monkeypatch):
+    kernel, (x, y, _, _) = make(name), problem(24)
+    x, y, head = x.view(3, 8, 3), y.view(3, 8), cs.RidgeHead(kernel, 0.05)
+    expected = np.stack([reference.ridge(dense(kernel), rows, labels, x[0] + 0.1, 0.05) for rows, labels in zip(x, y)])
+    monkeypatch.setattr(gk.Kernel, "__call__", None)
+    assert takes_batches(head.kernel)
+    for call in (head, torch.func.vmap(head, (0, 0, None)), torch.compile(head, fullgraph=True, backend="eager")):
+        assert relative_error(call(x, y, x[0] + 0.1), expected) < 1e-9
