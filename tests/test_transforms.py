@@ -85,3 +85,10 @@ def test_the_one_call_models_on_patches_and_on_classes(monkeypatch):
     model = cs.ShiftRegressor().fit(x, y, target)
     assert model.report.approximate
     assert_transforms_agree(model, target[:4])
+
+
+def test_what_has_no_gradient_still_maps():
+    x, ratio = data(4)[0], fitted("uLSIF")
+    for function in (fitted("logistic").predict_proba, fitted("exact").predict, ratio):
+        torch.testing.assert_close(func.vmap(function)(x), function(x))
+    torch.testing.assert_close(func.grad(lambda x: ratio(x) @ x[:, 0])(x)[:, 0], ratio(x))

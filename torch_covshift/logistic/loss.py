@@ -9,7 +9,7 @@ _LARGEST_WORKING_LABEL = 1e3  # slope over curvature: on a badly misclassified r
 
 def probabilities(scores: Tensor) -> Tensor:
     """(n, classes) from scores (n, classes), or for two classes from the second one's log odds (n, 1)."""
-    return torch.cat([-scores, scores], 1).sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
+    return torch.cat([-scores, scores], -1).sigmoid() if scores.shape[-1] == 1 else scores.softmax(-1)
 
 
 class LogLoss:

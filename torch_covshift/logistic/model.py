@@ -101,7 +101,7 @@ class KernelLogistic(KernelModel):
         Args:
             x: (q, d) rows.
         """
-        return like_input(probabilities(self._score_columns(x)), x)
+        return like_input(self._probabilities(x), x)
 
     @torch.no_grad()
     def predict(self, x: Data) -> Any:
@@ -110,14 +110,14 @@ class KernelLogistic(KernelModel):
         Args:
             x: (q, d) rows.
         """
-        return self.state.classes.labels(probabilities(self._score_columns(x)).argmax(1), x)
+        return self.state.classes.labels(self._probabilities(x).argmax(-1), x)
 
     def variance(self, x: Data) -> Any:
         raise TypeError("KernelLogistic has no variance: predict_proba gives its uncertainty")
 
-    def _score_columns(self, x: Data) -> Tensor:
+    def _probabilities(self, x: Data) -> Tensor:
         scores = self(x)
-        return scores if self.state.label_shape else scores[:, None]
+        return probabilities(scores if self.state.label_shape else scores[..., None])
 
     def _solve(self, problem: Problem, loss: LogLoss) -> Solution:
         intercepts = loss.best_constant() * self.intercept

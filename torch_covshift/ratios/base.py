@@ -11,6 +11,7 @@ from ..grouping import fingerprints
 from ..inputs import Columns, Data, like_input
 from ..preprocessing.scaling import Scaling
 from ..preprocessing.schema import Schema
+from ..queries import row_wise
 from ..runtime.precision import full_precision
 from ..runtime.randomness import check_seed
 from ..state import Model, saved_as
@@ -106,7 +107,8 @@ class Ratio(Model[RatioFit]):
         Args:
             x: (q, d) rows with the columns of the source.
         """
-        return like_input(self.at_cells(self.schema(x)), x)
+        schema, rows = self.schema, x.detach() if isinstance(x, Tensor) else x
+        return like_input(row_wise(lambda rows: self.at_cells(schema(rows)), rows, len(schema.columns)), x)
 
     @torch.no_grad()
     @full_precision()
