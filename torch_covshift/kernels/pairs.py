@@ -189,7 +189,7 @@ class Pairs:
         Args:
             block: from another method, or from arithmetic on those.
         """
-        return block.clamp_min(torch.finfo(block.dtype).tiny).sqrt()
+        return block.clamp_min(torch.finfo(block.dtype).tiny).sqrt_()
 
     def at_most(self, block: Block, largest: float) -> Block:
         """The block, capped at a number.
@@ -206,7 +206,7 @@ class Pairs:
         Args:
             block: from another method, or from arithmetic on those.
         """
-        return (-block).clamp_min(-LARGEST_EXPONENT[block.dtype]).exp()
+        return block.clamp_max(LARGEST_EXPONENT[block.dtype]).neg_().exp_()
 
     def _columns(self, x: Tensor, z: Tensor) -> Any:
         return zip(x.unsqueeze(-2).unbind(-1), z.mT.contiguous().unsqueeze(-2).unbind(-3))

@@ -39,7 +39,8 @@ class Profile:
         if self.coefficients != (1.0,):
             polynomial: Block = self.coefficients[-1]
             for coefficient in self.coefficients[-2::-1]:
-                polynomial = s * polynomial + coefficient
+                polynomial = s * polynomial
+                polynomial += coefficient
             value = value * polynomial
         return value * squared.sign() / s if self.over_s else value
 
