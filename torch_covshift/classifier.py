@@ -16,9 +16,10 @@ from .preprocessing.tables import Tables
 from .queries import row_wise
 from .ratios.reading import Ignore
 from .runtime.precision import full_precision
-from .search.classification import Softmax, class_scores, classify, indicators
+from .search.classification import class_scores, classify, indicators
 from .search.ensemble import Ensemble
 from .search.shift import RatioFunction
+from .search.softmax import Softmax
 from .solvers import Solver
 from .state import saved_as
 

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from ..state import saved_as
 
+_BEND = 0.25  # the change in a log slope from one piece of a warp to the next, for a parameter of 1
+
 
 def quantile_knots(x: Tensor, pieces: int) -> Tensor:
     """(d, pieces + 1): the values that cut each feature of x into pieces with equally many rows."""
@@ -87,8 +89,13 @@ class MonotoneWarp(nn.Module):
         width = len(self.knots)
         return self._warp(x) if x.shape[-1] == width else torch.cat([self._warp(x[..., :width]), x[..., width:]], -1)
 
+    @torch.no_grad()
+    def set_slopes(self, slopes: Tensor) -> None:
+        """To those given (d, pieces), over their geometric mean in each feature."""
+        self.bends.copy_(nn.functional.pad(slopes.log().diff(), (1, 0)) / _BEND)
+
     def _warp(self, x: Tensor) -> Tensor:
-        log_slopes = 0.25 * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
+        log_slopes = _BEND * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
         slopes = (log_slopes - log_slopes.mean(1, keepdim=True)).exp()
         rises = slopes * self.knots.diff()
         offsets = rises.cumsum(1) - slopes * self.knots[:, 1:]

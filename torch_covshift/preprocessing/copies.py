@@ -27,6 +27,7 @@ class Source:
     groups: Tensor  # (n,) codes
     rows: Tensor  # (n,): their numbers among the rows as given
     places: Tensor  # for each row as given, its number among these n; -1 for a row of weight 0
+    variances: Tensor | None = None  # (n,) of the labels' noise, if they are known; the weights are divided by them
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, weights: Tensor, groups: Tensor) -> Self:

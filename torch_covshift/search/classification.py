@@ -1,62 +1,31 @@
-"""Classes by the regression search: one Newton step on the log loss, from a pilot fit's held-out probabilities.
+"""Classes by the regression search: Newton steps on the log loss, each from held-out probabilities.
 
 Near scores s with probabilities p, the log loss is half the squared error for the labels s + (y - p) / c, weighted by
-the curvature c. The search learns its kernels on those labels, so it sees the log odds, where effects add up.
+the curvature c. A pilot fit to the classes' indicators gives the first p. Kernels are learned on the first step's
+labels, so they see the log odds, where effects add up. The search then fits them to those of a second step.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..state import saved_as
+from ..preprocessing.copies import Source
+from ..solvers import Exact
 from .calibration import HeldOut
+from .candidates import Candidate
+from .families import Family
+from .learning import Learned
+from .log_odds import additive_family, pilot_family, rank_family
+from .patchwork import Patches
 from .regression import Findings, Search
 from .shift import Shift
-from .trials import left_out_predictions
+from .softmax import Softmax, fit_softmax
+from .trials import Bench
 
-_LEAST_CURVATURE = 0.04  # that of two classes at p = 0.02; a flatter row would get a wild label
+_LEAST_CURVATURE = 0.02  # that of two classes at p = 0.01; a flatter row could get a wild label
 _LEAST_SHARE = 0.05  # of a class's frequency: where the pilot's least-squares probabilities stop
-_PILOT_PRIOR, _FINAL_PRIOR = 5.0, 0.3  # standard deviations of the slopes
-_BIAS_PRIOR = 2.0
-
-
-@saved_as("Softmax")
-@dataclass(frozen=True)
-class Softmax:
-    """log p = sum_j slopes_j scores_j + biases, less what makes p add up to 1."""
-
-    slopes: Tensor  # (j,), not negative
-    biases: Tensor  # (classes,)
-
-    def __call__(self, *scores: Tensor) -> Tensor:
-        """Scores (q, classes) to log probabilities (q, classes)."""
-        return (torch.stack(scores, 2) @ self.slopes + self.biases).log_softmax(1)
-
-
-def fit_softmax(scores: list[Tensor], labels: Tensor, weights: Tensor, start: Softmax, prior: float) -> Softmax:
-    """The most probable one for indicator ``labels`` (h, classes), under normal priors around ``start``.
-
-    A held-out prediction leans away from its own label, so a negative slope would read the labels off the scores.
-    """
-    from scipy.optimize import minimize
-
-    counts = labels * (weights * (weights.sum() / weights.square().sum()))[:, None]
-    origin, sizes = torch.cat([start.slopes, start.biases]), [len(scores), labels.shape[1]]
-    widths = origin.new_tensor([prior] * sizes[0] + [_BIAS_PRIOR] * sizes[1])
-
-    @torch.enable_grad()
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        values = origin.new_tensor(point).requires_grad_()
-        total = ((values - origin) / widths).square().sum() / 2 - (
-            counts * Softmax(*values.split(sizes))(*scores)
-        ).sum()
-        return float(total.detach()), torch.autograd.grad(total, values)[0].cpu().numpy()
-
-    bounds = [(0, None)] * sizes[0] + [(None, None)] * sizes[1]
-    found = minimize(loss, origin.cpu().numpy(), jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-12)
-    return Softmax(*(part.clone() for part in origin.new_tensor(found.x).split(sizes)))
+_PILOT_PRIOR, _SCORE_PRIOR = 5.0, 0.3  # standard deviations of the slopes
 
 
 def indicators(labels: Tensor) -> Tensor:
@@ -71,32 +40,80 @@ def class_scores(fitted: Tensor) -> Tensor:
 
 def classify(pilot: Search, shift: Shift) -> tuple[Findings, Softmax]:
     """From a search on indicator labels: findings whose predictions are probabilities, and the map to those."""
-    source, labels = pilot.first.source, indicators(pilot.source.y)
-    frequencies = source.weights @ labels / source.weights.sum()
-    relative = (indicators(left_out_predictions(pilot.first, pilot.sizes)) - frequencies) / frequencies
-    guesses = [relative * frequencies.sqrt(), (relative + 1).clamp_min(_LEAST_SHARE).log()]
-    start = Softmax(frequencies.new_zeros(2), frequencies.log())
-    logs = fit_softmax(guesses, labels, source.weights, start, _PILOT_PRIOR)(*guesses)
+    source, settings, bench = pilot.first.source, pilot.settings, _bench_of_all_rows(pilot)
+    labels = indicators(source.y)
 
-    curvatures = _curvatures(logs.exp()).clamp_min(_LEAST_CURVATURE)
-    working = logs - logs.mean(1, keepdim=True) + (labels - logs.exp()) / curvatures[:, None]
-    weights = source.weights * curvatures
-    stepped = replace(pilot.source, y=working[:, -source.y.shape[1] :], weights=weights / weights.mean())
-    found = Search(replace(stepped, groups=source.groups), pilot.target, pilot.features, pilot.settings).run(shift)
+    stepped = newton_step(source, _pilot_logs(_left_out(pilot.first, bench), source))
+    members = [Learned.likeliest(each, stepped, settings.flexible, settings.seed) for each in _rivals(pilot)]
+    scores = class_scores(torch.stack([_left_out(each, bench) for each in members]).mean(0))
+    stepped = newton_step(source, _calibration(scores, labels, source.weights)(scores))
+    found = pilot.with_members([each.with_labels(stepped) for each in members]).run(shift)
 
     held, rows = found.held, found.held.rows
-    scores, labels = class_scores(stepped.y[rows] - held.errors), labels[rows]
-    mass, ratios = (part * (source.weights / stepped.weights)[rows] for part in (held.mass, held.ratios))
-    start = Softmax(frequencies.new_ones(1), torch.zeros_like(frequencies))
+    curvatures = (stepped.weights / source.weights)[rows]
+    mass, ratios, labels = held.mass / curvatures, held.ratios / curvatures, labels[rows]
+    # Learning a kernel draws each held-out score towards its own label, by more where the loss is more curved.
+    optimism = Candidate(pilot.first, torch.ones_like(source.weights), bench, None).optimism(pilot.layout.units)
+    pulls = (optimism - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
+    scores = class_scores(found.predictions - pulls)
     # The root of the ratio gives up a little of the target for much less variance.
-    softmax = fit_softmax([scores], labels, (mass * source.weights[rows]).sqrt(), start, _FINAL_PRIOR)
+    softmax = _calibration(scores, labels, (mass * source.weights[rows]).sqrt())
     probabilities = softmax(scores).exp()
     misses = 1 - (probabilities * labels).sum(1, keepdim=True)
     held = HeldOut(rows, held.groups, mass, ratios, labels - probabilities, misses, held.one_at_a_time)
     return replace(found, held=held, predictions=probabilities), softmax
 
 
+def newton_step(source: Source, logs: Tensor) -> Source:
+    """``source``, whose labels are indicators, as least squares that agree with the log loss near ``logs`` (n, classes)."""
+    probabilities, count = logs.exp(), logs.shape[1]
+    curvatures = _curvatures(probabilities).clamp_min(_LEAST_CURVATURE)
+    labels = logs - logs.mean(1, keepdim=True) + (indicators(source.y) - probabilities) / curvatures[:, None]
+    weights = source.weights * curvatures
+    variances = (count - 1) / count / curvatures  # the scores add up to 0, so one direction has no noise
+    return replace(source, y=labels[:, -source.y.shape[1] :], weights=weights / weights.mean(), variances=variances)
+
+
 def _curvatures(probabilities: Tensor) -> Tensor:
     """(n,): tr H^2 / tr H for the log loss's Hessian H = diag(p) - p p', which for two classes is its eigenvalue."""
     second, third = probabilities.square().sum(1), probabilities.pow(3).sum(1)
     return ((second - 2 * third + second.square()) / (1 - second).clamp_min(1e-9)).clamp_max(0.5)
+
+
+def _rivals(pilot: Search) -> list[list[Family]]:
+    """For each member of the average, the families of which the likeliest becomes that member."""
+    first = [pilot_family(pilot.first)]
+    if not pilot.settings.flexible or pilot.first.family.isotropic:
+        return [first]
+    x, layout = pilot.first.source.x, pilot.layout
+    return [first, [rank_family(x, layout)], [additive_family(x, layout)], *pilot.other_rivals]
+
+
+def _bench_of_all_rows(pilot: Search) -> Bench:
+    """It leaves out every row in closed form: with its group, unless the rows are too many for that."""
+    source, sizes, seed = pilot.first.source, pilot.sizes, pilot.settings.seed
+    if len(source.x) <= sizes.leave_one_out_rows:
+        return Bench(source.x, source.groups, None, Exact(), sizes, seed)
+    singles = torch.arange(len(source.x), device=source.x.device)
+    return Bench(source.x, singles, None, Patches.for_rows(pilot.layout.width, sizes, seed), sizes, seed)
+
+
+def _left_out(learned: Learned, bench: Bench) -> Tensor:
+    """(n, k): the labels as the likeliest fits without them predict them."""
+    trial = bench.ridge(learned.kernel, learned.labels, [learned.penalty], learned.precisions)
+    return learned.link.inverse(learned.labels - trial.residuals[0])
+
+
+def _pilot_logs(fitted: Tensor, source: Source) -> Tensor:
+    """(n, classes) log probabilities from least-squares fits (n, k) of the indicators, which may leave [0, 1]."""
+    labels = indicators(source.y)
+    frequencies = source.weights @ labels / source.weights.sum()
+    relative = indicators(fitted) / frequencies
+    guesses = [(relative - 1) * frequencies.sqrt(), relative.clamp_min(_LEAST_SHARE).log()]
+    start = Softmax(frequencies.new_zeros(2), frequencies.log())
+    return fit_softmax(guesses, labels, source.weights, start, _PILOT_PRIOR)(*guesses)
+
+
+def _calibration(scores: Tensor, labels: Tensor, weights: Tensor) -> Softmax:
+    """For scores (h, classes) that are meant to be log probabilities."""
+    return fit_softmax([scores], labels, weights, Softmax(scores.new_ones(1), torch.zeros_like(scores[0])), _SCORE_PRIOR)

@@ -94,14 +94,18 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
 
     additive = with_trend(two_scales(reach), *([] if ties is None else [Rescale(rows, 1.0, ties)]), levels=_LEVEL_GAIN)
     if layout.numbers:
-        pieces = max(1, min(12, _MOST_RAMPS // layout.numbers))
-        additive = additive + Warped(Linear(), Ramps(numbers, pieces, 2.5 * gain))
+        additive = additive + Warped(Linear(), Ramps(numbers, ramp_pieces(layout), 2.5 * gain))
     starts = {
         "two-scale Matern 3/2, learned metric": with_trend(two_scales(1.0), metric()),
         "Matern 1/2, learned metric": with_trend(0.6 * matern(0.5, 1.0), metric(), trend=1.0),
         "two-scale Matern 3/2 and additive curves": additive,
     }
-    return [Family(name, _with_levels(kernel, x, layout), kernel is additive) for name, kernel in starts.items()]
+    return [Family(name, with_levels(kernel, x, layout), kernel is additive) for name, kernel in starts.items()]
+
+
+def ramp_pieces(layout: Layout) -> int:
+    """Of each number's curve."""
+    return max(1, min(12, _MOST_RAMPS // layout.numbers))
 
 
 def embedding_families(x: Tensor, layout: Layout) -> list[Family]:
@@ -122,7 +126,7 @@ def embedding_families(x: Tensor, layout: Layout) -> list[Family]:
             transforms.append(Rescale(rows, 1.0, (layout.ties - layout.numbers + 1).clamp_min(0)))
             transforms[1].log_gains.data[1:] = math.log(layout.numbers / 10) / 2
         kernel = Warped(RBF(distance), nn.Sequential(*transforms))
-        families.append(Family(f"RBF on the {name}", _with_levels(kernel, x, layout), isotropic=True))
+        families.append(Family(f"RBF on the {name}", with_levels(kernel, x, layout), isotropic=True))
     return families
 
 
@@ -157,7 +161,7 @@ def some_stand_out(prominences: Tensor) -> bool:
     return bool(prominences.max() > _STANDING_OUT * prominences.mean().minimum(prominences.quantile(0.75)))
 
 
-def _with_levels(kernel: nn.Module, x: Tensor, layout: Layout) -> nn.Module:
+def with_levels(kernel: nn.Module, x: Tensor, layout: Layout) -> nn.Module:
     """With a shrunken effect for each level of each code. They are part of the fit, so holding out a row is exact."""
     codes = [ColumnRange(column, column + 1) for column in range(layout.width, x.shape[1])]
     if codes:

@@ -1,5 +1,6 @@
 """A family's kernel as learned on the source, with the noise level and the weights that go with it."""
 
+import copy
 from dataclasses import replace
 
 from torch import Tensor
@@ -24,19 +25,18 @@ class Learned:
         self, family: Family, source: Source, flexible: bool, seed: int, rows: Tensor | slice = slice(None)
     ) -> None:
         self.family = family
-        self.source = source
         self.flexible = flexible
         self.seed = seed
-        self.link = label_link(source.y, family.root)
-        self.labels = self.link(source.y)
+        known = source.variances
         x, groups = source.x[rows], numbered(source.groups[rows])
         found = learn_kernel(
             family.kernel,
             x,
-            self.labels[rows],
-            weights=source.weights[rows],
+            (label_link(source.y, family.root)(source.y) if known is None else source.y)[rows],
+            weights=(source.weights if known is None else source.weights * known)[rows],
             groups=groups if group_count(groups) < len(x) else None,
             uneven_noise=family.uneven_noise,
+            variances=None if known is None else known[rows],
             steps=family.steps,
             seed=seed,
         )
@@ -47,7 +47,7 @@ class Learned:
         # Kish's design effect: m rows that share a part of their noise are worth m / (1 + (m - 1) share) others.
         sizes = group_sums(source.weights.new_ones(len(source.x)), source.groups)[source.groups]
         self.design_effects = 1 + (sizes - 1) * found.group_share
-        self.precisions = source.weights / (self.noise(source.x) * self.design_effects)
+        self._take(source)
 
     @classmethod
     def likeliest(cls, families: list[Family], source: Source, flexible: bool, seed: int) -> "Learned":
@@ -58,3 +58,17 @@ class Learned:
 
     def with_groups(self, groups: Tensor) -> "Learned":
         return Learned(self.family, replace(self.source, groups=groups), self.flexible, self.seed)
+
+    def with_labels(self, source: Source) -> "Learned":
+        """The same process, for other labels of the same rows. The noise of both must be known."""
+        assert source.variances is not None and self.source.variances is not None
+        other = copy.copy(self)
+        other.penalty *= float(source.weights @ source.variances / (self.source.weights @ self.source.variances))
+        other._take(source)
+        return other
+
+    def _take(self, source: Source) -> None:
+        self.source = source
+        self.link = label_link(source.y, self.family.root)
+        self.labels = self.link(source.y)
+        self.precisions = source.weights / (self.noise(source.x) * self.design_effects)

@@ -1,6 +1,10 @@
 """The search behind the one-call models: learn kernels, decide on weights, pick penalties, and average."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +104,19 @@ class Search:
         self.solver = self._solver(scaled.x, first[0])
         self.first = Learned.likeliest(first, scaled, settings.flexible, settings.seed)
 
+    @cached_property
+    def others(self) -> list[Learned]:
+        """The other members. They are learned late, as `match_groups` may change the groups."""
+        settings = self.settings
+        return [Learned.likeliest(each, self.first.source, settings.flexible, settings.seed) for each in self.other_rivals]
+
+    def with_members(self, members: Sequence[Learned]) -> Self:
+        """A search of the same rows with these members, and with their labels and weights."""
+        search = copy.copy(self)
+        search.first, *search.others = members
+        search.source = replace(search.first.source, x=self.source.x)
+        return search
+
     def idle_columns(self, cells: Tensor, columns: list[int]) -> list[int]:
         """Those of ``columns`` that vary in the source's cells (N, d) but that a pilot fit hardly uses."""
         first, rows = self.first, self.shuffled[:_SAMPLE_ROWS]
@@ -140,8 +157,7 @@ class Search:
         method = settings.weighting
         if shift.ratio is None or not bench.can_weigh(source.weights * ratios):
             ratios, method = torch.ones_like(ratios), "none"
-        others = [Learned.likeliest(each, first.source, settings.flexible, settings.seed) for each in self.other_rivals]
-        candidates = [Candidate(each, ratios, bench, settings.penalty) for each in (first, *others)]
+        candidates = [Candidate(each, ratios, bench, settings.penalty) for each in (first, *self.others)]
         decision = candidates[0].weigh() if method == "auto" else Weighting(settings.weighting, float(method != "none"))
         members, residuals = zip(*(each.fit(decision.exponent, method == "doubly_robust") for each in candidates))
         mass = candidates[0].held_mass
@@ -185,6 +201,8 @@ class Search:
         shaped = self.shapes_labels
         tables = table_families(source.x, layout)
         *plain, last = ([replace(each, root=each.root and shaped, uneven_noise=shaped)] for each in tables)
+        if not settings.measurements:
+            return [last, *rivals]  # a pilot, for which a full metric would learn too much from labels of one bit
         return [*plain, *rivals, last]  # `Ensemble` looks for the root last
 
     def _solver(self, x: Tensor, family: Family) -> Solver | Patches:

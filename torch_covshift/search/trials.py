@@ -21,7 +21,6 @@ from ..selection.validation import (
 )
 from ..solvers import ConjugateGradient, Exact, Nystrom, Solver
 from ..state import saved_as
-from .learning import Learned
 from .patchwork import Patches, PatchSystem
 
 _FOLDS = 5
@@ -159,15 +158,6 @@ class Bench:
         """Up to ``size`` target rows, or source rows if there is no target."""
         rows = self.x if self.x_target is None else self.x_target
         return rows[holdout_order(len(rows), self.seed, rows.device)[:size]]
-
-
-def left_out_predictions(learned: Learned, sizes: Sizes) -> Tensor:
-    """(n, k): each row's labels as the likeliest fit to all other rows predicts them."""
-    x = learned.source.x
-    solver = Exact() if len(x) <= sizes.leave_one_out_rows else Patches.for_rows(x.shape[1], sizes, learned.seed)
-    bench = Bench(x, torch.arange(len(x), device=x.device), None, solver, sizes, learned.seed)
-    trial = bench.ridge(learned.kernel, learned.labels, [learned.penalty], learned.precisions)
-    return learned.link.inverse(learned.labels - trial.residuals[0])
 
 
 def _enough_splits(groups: Tensor, seed: int) -> list[Split]:

@@ -24,6 +24,7 @@ _SLOPE_PACE = 1.2  # the same for all the noise's slopes together
 _JITTERS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # the least that outweighs the rounding of float32 is used
 _TYPICAL_ROWS = 1000  # for the size of the kernel's values
 _LOG_AMPLITUDES = (-8, 8, 161)  # the ends and the size of the grid on which the best is found
+_COARSE_LOG_AMPLITUDES = (-4.5, 4.5, 13)  # likewise, where each point costs a factorisation
 
 
 @saved_as("NoiseModel")
@@ -46,10 +47,10 @@ class Observations(NamedTuple):
     y: Tensor  # standardised, with the outputs last
     precisions: Tensor  # at most 1; they divide the noise variance
     groups: Tensor | None
+    variances: Tensor | None = None  # of the noise, if they are known; y is then only centred
 
     def take(self, index: Tensor | slice) -> "Observations":
-        groups = None if self.groups is None else self.groups[index]
-        return Observations(self.x[index], self.y[index], self.precisions[index], groups)
+        return Observations(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
 
 class Level(NamedTuple):
@@ -67,7 +68,7 @@ class Level(NamedTuple):
 class Process(nn.Module):
     """Labels with covariance amplitude K + 1 + noise, where rows of one group have a share of their noise in common."""
 
-    def __init__(self, kernel: nn.Module, x: Tensor, uneven_noise: bool, grouped: bool) -> None:
+    def __init__(self, kernel: nn.Module, x: Tensor, uneven_noise: bool, grouped: bool, known_noise: bool = False) -> None:
         super().__init__()
         check_kernel(kernel, x)
         with torch.no_grad():
@@ -75,7 +76,8 @@ class Process(nn.Module):
         self.kernel = kernel
         self.scaling = standardise(x)
         self.log_amplitude = nn.Parameter(x.new_zeros(()))
-        self.log_noise = nn.Parameter(x.new_zeros(()))
+        self.first_noise = 1.0 if known_noise else _FIRST_NOISE
+        self.log_noise = nn.Parameter(x.new_zeros(()), requires_grad=not known_noise)
         self.slopes = nn.Parameter(x.new_zeros(x.shape[1]), requires_grad=uneven_noise)
         self.group_odds = nn.Parameter(x.new_zeros(()), requires_grad=grouped)
 
@@ -83,7 +85,7 @@ class Process(nn.Module):
         return self.log_amplitude.exp() / self.size
 
     def noise_level(self) -> Tensor:
-        return _FIRST_NOISE * (_NOISE_PACE * self.log_noise).exp() + _LEAST_NOISE
+        return self.first_noise * (_NOISE_PACE * self.log_noise).exp() + _LEAST_NOISE
 
     def group_share(self) -> Tensor:
         return (_GROUP_PACE * self.group_odds).sigmoid()
@@ -130,6 +132,14 @@ class Process(nn.Module):
         return Level(*table.flatten(1)[:, best].flatten().tolist())
 
     @torch.no_grad()
+    def best_amplitude(self, blocks: Observations) -> Level:
+        """The best amplitude, on a coarse grid, for the kernel and the noise as they are."""
+        logs = torch.linspace(*_COARSE_LOG_AMPLITUDES, dtype=blocks.x.dtype, device=blocks.x.device)
+        likelihoods = self._log_likelihoods(blocks, self.noise_level() / logs.exp(), logs).diagonal()
+        best = (likelihoods + _log_prior(logs, 0.0)).nan_to_num(-math.inf).argmax()
+        return Level(*torch.stack([logs[best], self.log_noise, likelihoods[best]]).tolist())
+
+    @torch.no_grad()
     def set_level(self, level: Level) -> None:
         self.log_amplitude.fill_(level.log_amplitude)
         self.log_noise.fill_(level.log_noise)
@@ -139,7 +149,7 @@ class Process(nn.Module):
 
     def _noise_parts(self, blocks: Observations, level: Tensor | float) -> tuple[Tensor, Tensor | None]:
         """The variance (blocks, rows) of each row's own noise, and the deviation (blocks, rows, 1) of its group's."""
-        variances = level * self.noise()(blocks.x)
+        variances = level * self.noise()(blocks.x) * (1.0 if blocks.variances is None else blocks.variances)
         if blocks.groups is None:
             return variances / blocks.precisions, None
         common = variances * self.group_share()

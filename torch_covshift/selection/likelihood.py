@@ -75,6 +75,7 @@ def learn_kernel(
     groups: Data = None,
     *,
     uneven_noise: bool = False,
+    variances: Data = None,
     steps: int | None = None,
     seed: int = 0,
 ) -> LearnedKernel:
@@ -92,20 +93,23 @@ def learn_kernel(
         groups: (n,) labels of any type. The rows of a group share a random effect, so the kernel gains nothing from
             telling groups apart. By default there is none.
         uneven_noise: whether the log noise variance is linear in x, and not constant.
+        variances: (n,) positive noise variances in the labels' units, if they are known; by default the noise is
+            learned. A fit must divide its weights by them.
         steps: of Adam; by default 30, and up to about 80 for many rows.
         seed: of the blocks.
     """
-    require_same_order(x, y, weights, groups)
+    require_same_order(x, y, weights, groups, variances)
     x = as_features(x).detach()
     labels, mass = as_labels(y, x).detach(), as_weights(weights, x).detach()
     codes = None if groups is None else as_groups(groups, x)
     if mass.count_nonzero() < 2:
         raise ValueError(f"x needs at least 2 rows with a positive weight, not {int(mass.count_nonzero())}")
+    known = None if variances is None else _as_variances(variances, x)
     random = random_stream(seed, "kernel learning")
-    rows, weight_per_precision = _observations(x, labels.reshape(len(x), -1), mass, codes, random)
+    rows, weight_per_precision = _observations(x, labels.reshape(len(x), -1), mass, codes, known, random)
     learner = _Learner(rows, None if steps is None else positive_integer(steps, "steps"), random)
     kernel = set_medians(own_copy(as_kernel(kernel)).to(x.device).eval(), x, mass)
-    process, level = learner.learn(Process(kernel, rows.x, uneven_noise, codes is not None))
+    process, level = learner.learn(Process(kernel, rows.x, uneven_noise, codes is not None, known is not None))
     return LearnedKernel(
         kernel=frozen_copy(process.kernel, x.device),
         penalty=float(process.noise_level() / process.amplitude()) * weight_per_precision / len(x),
@@ -115,8 +119,15 @@ def learn_kernel(
     )
 
 
+def _as_variances(variances: Data, x: Tensor) -> Tensor:
+    values = as_features(variances, "variances").detach().to(x.device, torch.float64)
+    if values.shape != (len(x), 1) or not (values > 0).all():
+        raise ValueError(f"variances must hold one positive number for each of {len(x)} rows")
+    return values[:, 0]
+
+
 def _observations(
-    x: Tensor, y: Tensor, weights: Tensor, groups: Tensor | None, random: np.random.Generator
+    x: Tensor, y: Tensor, weights: Tensor, groups: Tensor | None, variances: Tensor | None, random: np.random.Generator
 ) -> tuple[Observations, float]:
     """The rows to learn from, in random order, and how much weight in a fit stands for a precision of 1."""
     kept = weights.nonzero()[:, 0]
@@ -128,6 +139,9 @@ def _observations(
     rows = kept[first_rows(copies, count)[order]]
     labels = label_link(y[rows])(y[rows])
     found = Observations(x[rows].double(), labels, precisions[order], None if groups is None else groups[rows])
+    if variances is not None:
+        shares = found.precisions / variances[rows]
+        found = found._replace(y=y[rows] - shares @ y[rows].double() / shares.sum(), variances=variances[rows])
     return found, float(mass.sum() / precisions.sum())
 
 
@@ -148,6 +162,8 @@ class _Learner:
 
     def learn(self, start: Process) -> tuple[Process, Level]:
         self.checked = self._blocks(start.kernel, [self.step_rows])[0]
+        if self.rows.variances is not None:
+            return self._with_known_noise(start)
         learned = self._descended(start)
         level = learned.level(self.checked)
         margin = _SAMPLING_ERROR * self.step_rows * (self.count > self.step_rows)
@@ -164,6 +180,15 @@ class _Learner:
             learned = self._descended(rival)
             results.append((learned.level(self.checked), learned))
         return max(results, key=_score)[::-1]
+
+    def _with_known_noise(self, start: Process) -> tuple[Process, Level]:
+        """One descent from the best amplitude, if anything else is left to learn."""
+        level = start.best_amplitude(self.checked)
+        start.set_level(level)
+        if not any(each.requires_grad for each in start.parameters() if each is not start.log_amplitude):
+            return start, level
+        learned = self._descended(start)
+        return learned, learned.level(self.checked)
 
     def _rescaled(self, start: Process, learned: Process) -> list[Process]:
         """The start at its likeliest other scale, if the learned process fits badly and that does better."""

@@ -1,0 +1,60 @@
+"""Kernels for log odds. A class label holds little information, so these are plainer than those for measurements."""
+
+import copy
+import math
+
+from torch import Tensor, nn
+
+from ..kernels import Linear, Warped
+from ..kernels.transforms import MonotoneWarp, Ramps, Rescale
+from ..state import saved_as
+from .families import Family, Layout, ramp_pieces, table_families, with_levels
+from .learning import Learned
+
+_CURVE_GAIN = 2.5  # makes the curve of a number about as large as its line
+_NARROWEST_PIECE = 1e-9  # of a feature's range
+
+
+@saved_as("RankWarp")
+class RankWarp(MonotoneWarp):
+    """A fixed map of each feature of x (n, d) to about its standardised rank. It is flat beyond the range of x."""
+
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x)
+        self.requires_grad_(False)
+        widths = self.knots.diff()
+        shares = (widths / widths.sum(1, keepdim=True)).nan_to_num(0)
+        self.set_slopes(shares.where(shares > _NARROWEST_PIECE, 1).reciprocal())
+        ranks = super()._warp(x)
+        self.register_buffer("centre", ranks.mean(0))
+        self.register_buffer("gain", ranks.std(0).reciprocal().nan_to_num(0, 0))
+
+    def _warp(self, x: Tensor) -> Tensor:
+        return (super()._warp(x.clamp(self.knots[:, 0], self.knots[:, -1])) - self.centre) * self.gain
+
+
+def pilot_family(pilot: Learned) -> Family:
+    """The kernel that was learned on the indicators of the classes, with only its amplitude left to learn."""
+    kernel = copy.deepcopy(pilot.kernel).requires_grad_(False)
+    return Family(pilot.family.name, kernel, isotropic=pilot.family.isotropic)
+
+
+def rank_family(x: Tensor, layout: Layout) -> Family:
+    """The regressor's first kernel on the ranks of scaled rows (n, p), which like a tree is not misled by skew."""
+    if not layout.numbers:
+        return table_families(x, layout)[0]
+    ranks = RankWarp(x[:, : layout.numbers])
+    plain = table_families(ranks(x[:, : layout.width]), layout)[0]
+    return Family(f"{plain.name}, on ranks", with_levels(Warped(plain.kernel, ranks), x, layout))
+
+
+def additive_family(x: Tensor, layout: Layout) -> Family:
+    """A sum of lines, curves and level effects, each with its own shrinkage, for scaled rows (n, p)."""
+    gain = 1 / math.sqrt(layout.units)
+    kernel: nn.Module = Warped(Linear(), Rescale(x[:, : layout.width], gain, layout.ties))
+    if layout.numbers:
+        kernel = kernel + Warped(Linear(), Ramps(x[:, : layout.numbers], ramp_pieces(layout), _CURVE_GAIN * gain))
+    return Family("additive lines and curves", with_levels(kernel, x, layout))
