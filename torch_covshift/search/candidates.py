@@ -95,13 +95,14 @@ class Candidate:
         choice = Choice(name, 1.0, penalties[best], penalties[start], risks[best], penalties, risks)
         return Member(trial.fit(best), learned.link, offset, choice), residuals - offset
 
-    def optimism(self, columns: int) -> float:
+    def optimism(self, columns: int, worth: float = 1.0) -> float:
         """How much larger held-out errors are when the kernel, too, is learned without their groups.
 
         It is a geometric mean over the plain errors, and the errors over the noise level, which is also learned.
+        ``worth`` is how much a label tells, beside a measurement.
         """
         bench = self.bench
-        plenty = max(_PLENTY_OF_GROUPS, 0 if self.learned.family.isotropic else _PLENTY_PER_COLUMN * columns)
+        plenty = max(_PLENTY_OF_GROUPS, 0 if self.learned.family.isotropic else _PLENTY_PER_COLUMN * columns) / worth
         learns = any(parameter.requires_grad for parameter in self.learned.family.kernel.parameters())
         if not (learns and _OPTIMISM_FOLDS <= group_count(bench.groups) < plenty):
             return 1.0
@@ -122,6 +123,8 @@ class Candidate:
         """The multiples of the likeliest penalty to try."""
         if self.forced_penalty is not None or self.bench.in_patches:
             return [1.0]
+        if self.learned.source.variances is not None and not doubly_robust:
+            return [1.0]  # the labels of a Newton step hold an earlier fit, which a small penalty would merely recall
         if doubly_robust:
             halves = range(-2, 13)
         elif self.bench.splits:

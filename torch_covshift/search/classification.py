@@ -25,6 +25,7 @@ from .trials import Bench
 
 _LEAST_CURVATURE = 0.02  # that of two classes at p = 0.01; a flatter row could get a wild label
 _LEAST_SHARE = 0.05  # of a class's frequency: where the pilot's least-squares probabilities stop
+_LEAST_STRETCH = 0.1
 _PILOT_PRIOR, _SCORE_PRIOR = 5.0, 0.3  # standard deviations of the slopes
 
 
@@ -46,15 +47,17 @@ def classify(pilot: Search, shift: Shift) -> tuple[Findings, Softmax]:
     stepped = newton_step(source, _pilot_logs(_left_out(pilot.first, bench), source))
     members = [Learned.likeliest(each, stepped, settings.flexible, settings.seed) for each in _rivals(pilot)]
     scores = class_scores(torch.stack([_left_out(each, bench) for each in members]).mean(0))
-    stepped = newton_step(source, _calibration(scores, labels, source.weights)(scores))
-    found = pilot.with_members([each.with_labels(stepped) for each in members]).run(shift)
+    softmax = _calibration(scores, labels, source.weights)
+    stepped = newton_step(source, softmax(scores))
+    # Scores that had to be stretched show that the kernels' amplitudes are too small by the square of that.
+    stretch = max(_LEAST_STRETCH, float(softmax.slopes))
+    found = pilot.with_members([each.with_labels(stepped, stretch**2) for each in members]).run(shift)
 
     held, rows = found.held, found.held.rows
     curvatures = (stepped.weights / source.weights)[rows]
     mass, ratios, labels = held.mass / curvatures, held.ratios / curvatures, labels[rows]
     # Learning a kernel draws each held-out score towards its own label, by more where the loss is more curved.
-    optimism = Candidate(pilot.first, torch.ones_like(source.weights), bench, None).optimism(pilot.layout.units)
-    pulls = (optimism - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
+    pulls = (_optimism(pilot, bench) - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
     scores = class_scores(found.predictions - pulls)
     # The root of the ratio gives up a little of the target for much less variance.
     softmax = _calibration(scores, labels, (mass * source.weights[rows]).sqrt())
@@ -70,7 +73,9 @@ def newton_step(source: Source, logs: Tensor) -> Source:
     curvatures = _curvatures(probabilities).clamp_min(_LEAST_CURVATURE)
     labels = logs - logs.mean(1, keepdim=True) + (indicators(source.y) - probabilities) / curvatures[:, None]
     weights = source.weights * curvatures
-    variances = (count - 1) / count / curvatures  # the scores add up to 0, so one direction has no noise
+    # y - p has the variance tr H, which lies in only so many directions, as most classes are ruled out in most rows.
+    directions = (source.weights @ (1 - probabilities.square().sum(1)) / weights.sum()).clamp_min(1)
+    variances = directions / count / curvatures
     return replace(source, y=labels[:, -source.y.shape[1] :], weights=weights / weights.mean(), variances=variances)
 
 
@@ -102,6 +107,13 @@ def _left_out(learned: Learned, bench: Bench) -> Tensor:
     """(n, k): the labels as the likeliest fits without them predict them."""
     trial = bench.ridge(learned.kernel, learned.labels, [learned.penalty], learned.precisions)
     return learned.link.inverse(learned.labels - trial.residuals[0])
+
+
+def _optimism(pilot: Search, bench: Bench) -> float:
+    """The pilot's `Candidate.optimism`, which stands for all members. Only rows of the rarer classes tell much."""
+    source = pilot.first.source
+    worth = 1 - float(indicators(source.y).mean(0).max())
+    return Candidate(pilot.first, torch.ones_like(source.weights), bench, None).optimism(pilot.layout.units, worth)
 
 
 def _pilot_logs(fitted: Tensor, source: Source) -> Tensor:

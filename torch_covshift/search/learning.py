@@ -59,11 +59,11 @@ class Learned:
     def with_groups(self, groups: Tensor) -> "Learned":
         return Learned(self.family, replace(self.source, groups=groups), self.flexible, self.seed)
 
-    def with_labels(self, source: Source) -> "Learned":
-        """The same process, for other labels of the same rows. The noise of both must be known."""
+    def with_labels(self, source: Source, gain: float) -> "Learned":
+        """With ``gain`` times the amplitude, for other labels of the same rows. The noise of both must be known."""
         assert source.variances is not None and self.source.variances is not None
         other = copy.copy(self)
-        other.penalty *= float(source.weights @ source.variances / (self.source.weights @ self.source.variances))
+        other.penalty *= float(source.weights @ source.variances / (self.source.weights @ self.source.variances)) / gain
         other._take(source)
         return other
 
