@@ -36,6 +36,10 @@ def classified(model, x, y, target):
     return model.fit(x, [("low", "middle", "high")[place % 3] for place in y.argsort().argsort().tolist()])
 
 
+def classified_for_a_target(model, x, y, target):
+    return model.fit(x, ["high" if high else "low" for high in (y > y.median()).tolist()], target)
+
+
 def shifted(model, x, y, target):
     return model.fit(x, y, target)
 
@@ -74,8 +78,9 @@ MODELS = {  # how to make each unfitted, and how to fit it
     "KMM": (cs.ratios.KMM, two_samples),
     "regressor": (cs.ShiftRegressor, shifted),
     "robust regressor": (lambda: cs.ShiftRegressor(RBF(), weighting="doubly_robust"), shifted),
+    "shift classifier": (cs.ShiftClassifier, classified_for_a_target),
 }
-NEWER_THAN_FORMAT_1 = {"logistic"}
+FIRST_GUARDS = {"logistic": 2, "shift classifier": 3}  # the first version whose file holds each, where that is not 1
 
 
 def fitted(name, *arrays):

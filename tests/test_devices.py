@@ -121,6 +121,13 @@ def regressor(x, y, weights, target):
     return torch.stack([model.predict(target), *model.interval(target)])
 
 
+@case(cs.ShiftClassifier)
+def classifier(x, y, weights, target):
+    model = cs.ShiftClassifier().fit(x[:100], (2 * y[:100]).round().clamp(-1, 1), target, weights[:100])
+    assert model.predict(target).device == model.prediction_sets(target).device == x.device
+    return model.predict_proba(target)
+
+
 @case(cs.ShiftRegressor)
 def doubly_robust_regressor(x, y, weights, target):
     return cs.ShiftRegressor(kernel=Matern(), weighting="doubly_robust").fit(x, y, target).predict(target)

@@ -55,3 +55,29 @@ def test_without_a_target():
     assert sum(bar.get_height() for bar in cs.plots.weights(model).axes[0].patches) == 200
     with pytest.raises(ValueError, match="without x_target"):
         cs.plots.shift(model)
+
+
+def test_columns_show_effect_beside_shift(model):
+    ax = cs.plots.columns(model).axes[0]
+    columns = model.report.columns[::-1]
+    assert [label.get_text() for label in ax.get_yticklabels()] == [column.name for column in columns]
+    expected = [column.effect / columns[-1].effect for column in columns] + [column.shift for column in columns]
+    assert [bar.get_width() for bar in ax.patches] == pytest.approx(expected)
+
+
+def test_the_pictures_of_a_classifier(model):
+    y, y_target = (np.where(part[NAME] + RANDOM.normal(size=200) > 0, "yes", "no") for part in (X, Z))
+    classifier = cs.ShiftClassifier(cs.kernels.Linear()).fit(X, y, Z)
+    figure = cs.plots.summary(classifier, Z, y_target)
+    figure.savefig(io.BytesIO(), format="png")
+    covered = classifier.prediction_sets(Z)[np.arange(200), (y_target == "yes").astype(int)].mean()
+    assert f"cover {covered:.1%}" in figure.axes[3].get_title() and "Effect" in figure.axes[2].get_title()
+    assert "cover 0.0%" in cs.plots.sets(classifier, Z, ["maybe"] * 200).axes[0].get_title()
+    assert sum(bar.get_height() for bar in cs.plots.sets(classifier, Z).axes[0].patches) == pytest.approx(1)
+    surest = classifier.predict_proba(Z)[:, 1] >= 0.9
+    shares = cs.plots.reliability(classifier, Z, y_target).axes[0].lines[0].get_ydata()
+    assert shares[-1] == pytest.approx(np.mean(y_target[surest] == "yes"))
+    with pytest.raises(TypeError, match=r"plots\.sets"):
+        cs.plots.intervals(classifier, Z)
+    with pytest.raises(TypeError, match=r"plots\.intervals"):
+        cs.plots.sets(model, Z)

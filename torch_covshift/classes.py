@@ -29,6 +29,10 @@ class Classes:
     def array(self) -> np.ndarray:
         return np.fromiter(self.values, object, len(self)).astype(self.dtype)
 
+    def indicators(self, y: Data) -> np.ndarray:
+        """(n, classes) bool: which class each label is, if any."""
+        return np.array([[label == value for value in self.values] for label in _plain_values(_as_column(y))], bool)
+
     def labels(self, codes: Tensor, like: Data) -> Any:
         """The labels with these numbers: a tensor if ``like`` is one and they are numeric, else a NumPy array."""
         array = self.array()

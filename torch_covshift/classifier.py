@@ -16,19 +16,19 @@ from .preprocessing.tables import Tables
 from .queries import row_wise
 from .ratios.reading import Ignore
 from .runtime.precision import full_precision
-from .search.classification import class_scores, classify, indicators
-from .search.ensemble import Ensemble
+from .search.classification import Probabilities, classify, indicators
 from .search.shift import RatioFunction
-from .search.softmax import Softmax
 from .solvers import Solver
 from .state import saved_as
+
+_LEAST_PROBABILITY = 1e-30  # keeps logarithms finite, also after a round trip through float32
 
 
 @saved_as("ClassifierFit")
 @dataclass(frozen=True)
 class ClassifierFit(ShiftFit):
     classes: Classes = field(kw_only=True)
-    softmax: Softmax = field(kw_only=True)
+    probabilities: Probabilities = field(kw_only=True)
 
 
 @saved_as("ShiftClassifier")
@@ -76,12 +76,12 @@ class ShiftClassifier(ShiftModel[ClassifierFit]):
         classes, codes = reader.sorted(codes, tables.weights)
         labels = nn.functional.one_hot(codes, len(classes)).double()
         search, shift = self._begin(tables, labels[:, 1:] if len(classes) == 2 else labels, None, measurements=False)
-        found, softmax = classify(search, shift)
+        found, probabilities = classify(search, shift)
         labels = indicators(search.source.y)
-        predict = partial(_probabilities, found.ensemble, softmax)
+        predict = partial(probabilities, found.ensemble)
         fields = self._shared_fields(tables, search, shift, found, labels, predict)
         fields["report"] = fields["report"].with_classes(classes, found, labels, search.source.weights)
-        self.state = ClassifierFit(**fields, label_shape=(len(classes),), classes=classes, softmax=softmax)
+        self.state = ClassifierFit(**fields, label_shape=(len(classes),), classes=classes, probabilities=probabilities)
         return self
 
     @property
@@ -132,15 +132,11 @@ class ShiftClassifier(ShiftModel[ClassifierFit]):
             conformal_radius(state.scores, state.held_ratios, queries.ratios, share)
             for share in (coverage, (1 + coverage) / 2)
         )
-        misses = 1 - _probabilities(state.ensemble, state.softmax, queries.rows)
+        misses = 1 - state.probabilities(state.ensemble, queries.rows)
         chosen = misses <= cautious.where(queries.has_new_levels[:, None], usual)
         return like_input(chosen | ~state.ensemble.is_in_range(queries.rows)[:, None], x)
 
     @full_precision()
     def _log_probabilities(self, x: Data) -> Tensor:
         state, rows = self.state, self._rows(self._cells(x))
-        return state.softmax(class_scores(state.ensemble(rows))).to(rows.dtype)
-
-
-def _probabilities(ensemble: Ensemble, softmax: Softmax, rows: Tensor) -> Tensor:
-    return softmax(class_scores(ensemble(rows))).exp()
+        return state.probabilities(state.ensemble, rows).clamp_min(_LEAST_PROBABILITY).log().to(rows.dtype)

@@ -1,26 +1,32 @@
-"""Pictures of a fitted `ShiftRegressor`. Each draws on ``ax`` if given, and returns the figure. Needs matplotlib."""
+"""Pictures of a fitted one-call model. Each draws on ``ax`` if given, and returns the figure. Needs matplotlib."""
 
 import textwrap
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from .classifier import ShiftClassifier
 from .inputs import Data, as_labels, require_same_order
+from .one_call import ShiftModel
 from .regressor import ShiftRegressor
 
 _BLUE, _ORANGE, _GREY = "#1f6fb4", "#d9701a", "#9aa0a6"
-_MOST_FEATURES = 15
+_DISTANCE = "largest gap in the share of rows below a value, or in a set of levels"
+_MOST_FEATURES, _LONGEST_NAME = 15, 24
+_BINS = 10  # of probability
 _MOST_INTERVALS = 150
 _DECADES = 6  # of ratios shown; smaller ones join the first bar
 
+Kind = TypeVar("Kind")
 
-def weights(model: ShiftRegressor, ax: Any = None) -> Any:
+
+def weights(model: ShiftModel, ax: Any = None) -> Any:
     """A histogram of the likelihood ratio at the source rows, with the truncation level.
 
     Args:
         model: a fitted one-call model.
-        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+        ax: the Matplotlib axes to draw on; by default new ones.
     """
     model = _unwrapped(model)
     ratios, diagnostics = model.ratios.cpu().numpy(), model.report.shift
@@ -37,17 +43,17 @@ def weights(model: ShiftRegressor, ax: Any = None) -> Any:
     return ax.figure
 
 
-def shift(model: ShiftRegressor, ax: Any = None) -> Any:
-    """The Kolmogorov-Smirnov distance between source and target for the features that moved most.
+def shift(model: ShiftModel, ax: Any = None) -> Any:
+    """How far the columns moved: the Kolmogorov-Smirnov distance, or for categories the total variation.
 
     Args:
         model: a fitted one-call model.
-        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+        ax: the Matplotlib axes to draw on; by default new ones.
     """
     diagnostics = _unwrapped(model).report.shift
     if diagnostics is None:
         raise ValueError("model was fitted without x_target, so it has no shift to draw")
-    ax = _axes(ax, "Shift per feature", "largest gap between the distribution functions", "")
+    ax = _axes(ax, "Shift per feature", _DISTANCE, "")
     features = sorted(diagnostics.features, key=lambda feature: feature.distance)[-_MOST_FEATURES:]
     lacking, shifted = set(diagnostics.without_overlap), set(diagnostics.shifted)
     kinds = [
@@ -56,18 +62,38 @@ def shift(model: ShiftRegressor, ax: Any = None) -> Any:
     for kind, colour in {"lacks overlap": _ORANGE, "shifted": _BLUE, "within chance": _GREY}.items():
         if places := [place for place, found in enumerate(kinds) if found == kind]:
             ax.barh(places, [features[place].distance for place in places], color=colour, label=kind)
-    names = [name if len(name) <= 24 else name[:23] + "…" for name in (feature.name for feature in features)]
-    ax.set_yticks(range(len(features)), names, parse_math=False, usetex=False)
+    _name_rows(ax, [feature.name for feature in features])
     ax.legend(loc="lower right", fontsize=8)
     return ax.figure
 
 
-def selection(model: ShiftRegressor, ax: Any = None) -> Any:
+def columns(model: ShiftModel, ax: Any = None) -> Any:
+    """The columns with the greatest effect on the predictions, each beside its shift. Those with both need care.
+
+    Args:
+        model: a fitted one-call model.
+        ax: the Matplotlib axes to draw on; by default new ones.
+    """
+    shown = _unwrapped(model).report.columns[:_MOST_FEATURES][::-1]
+    if not shown:
+        raise ValueError("this model was saved without its columns' effects: fit it again")
+    ax = _axes(ax, "Effect and shift of each column", "", "")
+    effects, shifts = np.array([(column.effect, column.shift) for column in shown]).T
+    places, greatest = np.arange(len(shown)), effects.max()
+    ax.barh(places + 0.2, effects / (greatest or 1), 0.4, color=_BLUE, label=f"effect, where 1 is {greatest:.3g}")
+    if not np.isnan(shifts).all():
+        ax.barh(places - 0.2, np.nan_to_num(shifts), 0.4, color=_ORANGE, label="shift, where 1 is no overlap")
+    _name_rows(ax, [column.name for column in shown])
+    ax.legend(loc="lower right", fontsize=8)
+    return ax.figure
+
+
+def selection(model: ShiftModel, ax: Any = None) -> Any:
     """Each kernel's estimated target risk against the penalty, with a dot at the one chosen.
 
     Args:
         model: a fitted one-call model.
-        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+        ax: the Matplotlib axes to draw on; by default new ones.
     """
     kernels = _unwrapped(model).report.kernels
     ax = _axes(ax, "Choice of the penalty", "penalty", "estimated target risk / label variance")
@@ -93,9 +119,9 @@ def intervals(
         y: (q,) or (q, k), their labels; default none.
         coverage: of the intervals; default 0.9.
         output: which one to draw; default 0.
-        ax: the Matplotlib axes to draw on, which are returned; by default new ones.
+        ax: the Matplotlib axes to draw on; by default new ones.
     """
-    model = _unwrapped(model)
+    model = _of_kind(model, ShiftRegressor, "sets")
     require_same_order(x, y)
     parts = [torch.as_tensor(part, device="cpu") for part in (model.predict(x), *model.interval(x, coverage))]
     if len(parts[0]) == 0:
@@ -126,20 +152,101 @@ def intervals(
     return ax.figure
 
 
-def summary(model: ShiftRegressor, x: Data, y: Data = None, coverage: float = 0.9) -> Any:
-    """All four pictures in one figure, with the intervals at rows x.
+def sets(model: ShiftClassifier, x: Data, y: Data = None, coverage: float = 0.9, ax: Any = None) -> Any:
+    """How many classes the prediction sets hold, and with labels how often sets of each size miss.
+
+    Args:
+        model: a fitted `ShiftClassifier`.
+        x: (q, d) rows with the columns of the source.
+        y: (q,) labels at those rows; default none.
+        coverage: of the sets; default 0.9.
+        ax: the Matplotlib axes to draw on; by default new ones.
+    """
+    model = _of_kind(model, ShiftClassifier, "intervals")
+    require_same_order(x, y)
+    chosen = _on_host(model.prediction_sets(x, coverage))
+    sizes, title = chosen.sum(1), f"{coverage:.0%} sets"
+    missed = None if y is None else ~(chosen & _is_each_class(model, y, len(chosen))).any(1)
+    if missed is not None:
+        title += f" cover {1 - missed.mean():.1%} of their labels"
+    ax = _axes(ax, f"{title}; mean size {sizes.mean():.2f}", "classes in the set", "share of rows")
+    places = np.arange(sizes.max() + 1)
+    ax.bar(places, np.bincount(sizes) / len(sizes), color=_BLUE)
+    if missed is not None:
+        ax.bar(places, np.bincount(sizes, missed) / len(sizes), color=_ORANGE, label="miss the label")
+        ax.legend(fontsize=8)
+    ax.locator_params("x", integer=True)
+    return ax.figure
+
+
+def reliability(model: ShiftClassifier, x: Data, y: Data, ax: Any = None) -> Any:
+    """How often a class is the label against its predicted probability, with bars of two standard errors.
+
+    Two classes show the second. More are pooled.
+
+    Args:
+        model: a fitted `ShiftClassifier`.
+        x: (q, d) rows that the fit did not see, with the columns of the source.
+        y: (q,) labels at those rows.
+        ax: the Matplotlib axes to draw on; by default new ones.
+    """
+    model = _of_kind(model, ShiftClassifier, "intervals")
+    require_same_order(x, y)
+    probabilities = _on_host(model.predict_proba(x))
+    first = int(probabilities.shape[1] == 2)
+    predicted, seen = (part[:, first:].ravel() for part in (probabilities, _is_each_class(model, y, len(probabilities))))
+    bins = np.unique((predicted * _BINS).astype(int).clip(max=_BINS - 1), return_inverse=True)[1]
+    counts = np.bincount(bins)
+    means, shares = (np.bincount(bins, part) / counts for part in (predicted, seen))
+    ax = _axes(ax, "Reliability", "predicted probability", "observed share")
+    ax.errorbar(means, shares, 2 * np.sqrt(means * (1 - means) / counts), fmt="o-", color=_BLUE)
+    ax.plot([0, 1], [0, 1], color=_GREY, linestyle="--")
+    return ax.figure
+
+
+def summary(model: ShiftModel, x: Data, y: Data = None, coverage: float = 0.9) -> Any:
+    """`shift`, `weights`, `selection` (or `columns`, if no penalties were compared), and `intervals` or `sets`.
 
     Args:
         model: a fitted one-call model.
         x: (q, d) rows.
         y: (q,) or (q, k), their labels; default none.
-        coverage: of the intervals; default 0.9.
+        coverage: of the intervals or sets; default 0.9.
     """
     figure, axes = _pyplot().subplots(2, 2, figsize=(11, 8), layout="constrained")
-    for draw, ax in zip((shift, weights, selection), axes.flat):
+    model = _unwrapped(model)
+    compared = any(len(kernel.penalties) > 1 for kernel in model.report.kernels) or not model.report.columns
+    for draw, ax in zip((shift, weights, selection if compared else columns), axes.flat):
         draw(model, ax)
-    intervals(model, x, y, coverage, ax=axes[1, 1])
+    last: Any = sets if isinstance(model, ShiftClassifier) else intervals
+    last(model, x, y, coverage, ax=axes[1, 1])
     return figure
+
+
+def _name_rows(ax: Any, names: list[str]) -> None:
+    short = [name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…" for name in names]
+    ax.set_yticks(range(len(names)), short, parse_math=False, usetex=False)
+
+
+def _is_each_class(model: ShiftClassifier, y: Data, count: int) -> np.ndarray:
+    """(q, classes) bool. A label that the source lacks has a row of False."""
+    found = model.state.classes.indicators(y)
+    if len(found) != count:
+        raise ValueError(f"y has {len(found)} rows, but x has {count}: their lengths must match")
+    return found
+
+
+def _of_kind(model: Any, kind: type[Kind], instead: str) -> Kind:
+    model = _unwrapped(model)
+    if not isinstance(model, kind):
+        raise TypeError(f"model must be a {kind.__name__}, not a {type(model).__name__}: see plots.{instead}")
+    return model
+
+
+def _on_host(values: Any) -> np.ndarray:
+    if len(values) == 0:
+        raise ValueError("x has no rows")
+    return torch.as_tensor(values, device="cpu").numpy()
 
 
 def _unwrapped(model: Any) -> Any:

@@ -183,3 +183,13 @@ def test_a_wild_value_does_not_crush_its_feature():
     x = rows(500, 1)
     x[0] = 1e12
     assert standardise(x, plausible_range(x, None))(x)[1:].std() > 0.3
+
+
+def test_known_noise_leaves_the_amplitude_to_the_signal():
+    random = np.random.default_rng(0)
+    x, variances = random.normal(size=(300, 40)), np.exp(random.normal(3, 1, size=300))
+    y = 100 + x @ random.normal(0, 2, size=40) + random.normal(size=300) * variances**0.5
+    found = cs.selection.learn_kernel(Linear().requires_grad_(False), x, y, variances=variances)
+    assert 2.5 < 1 / (300 * found.penalty) < 6.5  # the slopes' variance is 4
+    with pytest.raises(ValueError, match="variances must hold one positive number"):
+        cs.selection.learn_kernel(Linear(), x, y, variances=0 * variances)

@@ -94,8 +94,8 @@ def test_an_unfitted_model_says_so(name):
 
 @pytest.mark.parametrize("version", saved_models.FILES)
 def test_files_from_earlier_code_still_load(name, version):
-    if version == 1 and name in saved_models.NEWER_THAN_FORMAT_1:
-        pytest.skip("format 1 had no such model")
+    if version < saved_models.FIRST_GUARDS.get(name, 1):
+        pytest.skip("the model is newer than this file")
     state, query, expected = saved_models.load(version)[name]
     model = MODELS[name][0]()
     model.load_state_dict(state)

@@ -5,15 +5,17 @@ the curvature c. A pilot fit to the classes' indicators gives the first p. Kerne
 labels, so they see the log odds, where effects add up. The search then fits them to those of a second step.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..preprocessing.copies import Source
 from ..solvers import Exact
+from ..state import saved_as
 from .calibration import HeldOut
 from .candidates import Candidate
+from .ensemble import Ensemble
 from .families import Family
 from .learning import Learned
 from .log_odds import additive_family, pilot_family, rank_family
@@ -25,8 +27,23 @@ from .trials import Bench
 
 _LEAST_CURVATURE = 0.02  # that of two classes at p = 0.01; a flatter row could get a wild label
 _LEAST_SHARE = 0.05  # of a class's frequency: where the pilot's least-squares probabilities stop
-_LEAST_STRETCH = 0.1
+_LEAST_STRETCH = 0.1  # keeps the penalty finite where the scores tell nothing
+_FAR_SHARE = 0.5  # of the classes' frequencies in a far row's probabilities: these keep a lean, but are never sure
 _PILOT_PRIOR, _SCORE_PRIOR = 5.0, 0.3  # standard deviations of the slopes
+
+
+@saved_as("ClassProbabilities")
+@dataclass(frozen=True)
+class Probabilities:
+    """softmax(slope * scores + biases), which far from the source is mixed with the classes' ``frequencies``."""
+
+    softmax: Softmax
+    frequencies: Tensor  # (classes,)
+
+    def __call__(self, ensemble: Ensemble, rows: Tensor) -> Tensor:
+        """(q, classes) at rows (q, p), for the ensemble that gives the scores."""
+        near = self.softmax(class_scores(ensemble(rows))).exp()
+        return near + _FAR_SHARE * ensemble.remoteness(rows)[:, None] * (self.frequencies - near)
 
 
 def indicators(labels: Tensor) -> Tensor:
@@ -39,7 +56,7 @@ def class_scores(fitted: Tensor) -> Tensor:
     return torch.cat([-fitted, fitted], 1) if fitted.shape[1] == 1 else fitted
 
 
-def classify(pilot: Search, shift: Shift) -> tuple[Findings, Softmax]:
+def classify(pilot: Search, shift: Shift) -> tuple[Findings, Probabilities]:
     """From a search on indicator labels: findings whose predictions are probabilities, and the map to those."""
     source, settings, bench = pilot.first.source, pilot.settings, _bench_of_all_rows(pilot)
     labels = indicators(source.y)
@@ -64,11 +81,11 @@ def classify(pilot: Search, shift: Shift) -> tuple[Findings, Softmax]:
     probabilities = softmax(scores).exp()
     misses = 1 - (probabilities * labels).sum(1, keepdim=True)
     held = HeldOut(rows, held.groups, mass, ratios, labels - probabilities, misses, held.one_at_a_time)
-    return replace(found, held=held, predictions=probabilities), softmax
+    return replace(found, held=held, predictions=probabilities), Probabilities(softmax, _frequencies(source))
 
 
 def newton_step(source: Source, logs: Tensor) -> Source:
-    """``source``, whose labels are indicators, as least squares that agree with the log loss near ``logs`` (n, classes)."""
+    """``source``, whose labels are indicators, as least squares like the log loss near ``logs`` (n, classes)."""
     probabilities, count = logs.exp(), logs.shape[1]
     curvatures = _curvatures(probabilities).clamp_min(_LEAST_CURVATURE)
     labels = logs - logs.mean(1, keepdim=True) + (indicators(source.y) - probabilities) / curvatures[:, None]
@@ -118,12 +135,15 @@ def _optimism(pilot: Search, bench: Bench) -> float:
 
 def _pilot_logs(fitted: Tensor, source: Source) -> Tensor:
     """(n, classes) log probabilities from least-squares fits (n, k) of the indicators, which may leave [0, 1]."""
-    labels = indicators(source.y)
-    frequencies = source.weights @ labels / source.weights.sum()
+    labels, frequencies = indicators(source.y), _frequencies(source)
     relative = indicators(fitted) / frequencies
     guesses = [(relative - 1) * frequencies.sqrt(), relative.clamp_min(_LEAST_SHARE).log()]
     start = Softmax(frequencies.new_zeros(2), frequencies.log())
     return fit_softmax(guesses, labels, source.weights, start, _PILOT_PRIOR)(*guesses)
+
+
+def _frequencies(source: Source) -> Tensor:
+    return source.weights @ indicators(source.y) / source.weights.sum()
 
 
 def _calibration(scores: Tensor, labels: Tensor, weights: Tensor) -> Softmax:

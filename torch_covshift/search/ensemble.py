@@ -74,6 +74,12 @@ class Ensemble:
         bounded = ~self.is_unbounded(x)
         return bounded if self.reach is None else bounded & (self.reach.distance(x) <= _FARTHEST_SUPPORTED)
 
+    def remoteness(self, x: Tensor) -> Tensor:
+        """(q,): 0 for a row that `is_in_range`, and rising smoothly to 1 far from the source."""
+        assert self.reach is not None
+        excess = (self.reach.distance(x) - _FARTHEST_SUPPORTED).clamp_min(0)
+        return (1 - 1 / (1 + excess.square())).masked_fill(self.is_unbounded(x), 1)
+
     def is_unbounded(self, x: Tensor) -> Tensor:
         """(q,) bool: whether the doubt is infinite."""
         return x.new_zeros(len(x), dtype=torch.bool) if self.reach is None else self.reach.variance(x).isinf()
