@@ -68,7 +68,9 @@ def test_probabilities_sets_shares_and_report_agree_with_the_truth(classes):
 @pytest.mark.parametrize(("n", "levels", "shares"), [(60, 2, [0.5, 0.5]), (300, 100, [0.6, 0.25, 0.1, 0.05])])
 def test_labels_that_are_pure_noise_give_the_base_rates_and_an_honest_report(n, levels, shares):
     random = np.random.default_rng(1)
-    table = pd.DataFrame(random.normal(size=(n + 500, 6))).assign(shop=random.integers(levels, size=n + 500).astype(str))
+    table = pd.DataFrame(random.normal(size=(n + 500, 6))).assign(
+        shop=random.integers(levels, size=n + 500).astype(str)
+    )
     y = random.choice(len(shares), n, p=shares)
     model, seen = cs.ShiftClassifier().fit(table[:n], y, table[n:]), np.bincount(y) / n
     assert divergence(seen, model.predict_proba(table[n:])) < 1 / n**0.8

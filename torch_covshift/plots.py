@@ -194,7 +194,9 @@ def reliability(model: ShiftClassifier, x: Data, y: Data, ax: Any = None) -> Any
     require_same_order(x, y)
     probabilities = _on_host(model.predict_proba(x))
     first = int(probabilities.shape[1] == 2)
-    predicted, seen = (part[:, first:].ravel() for part in (probabilities, _is_each_class(model, y, len(probabilities))))
+    predicted, seen = (
+        part[:, first:].ravel() for part in (probabilities, _is_each_class(model, y, len(probabilities)))
+    )
     bins = np.unique((predicted * _BINS).astype(int).clip(max=_BINS - 1), return_inverse=True)[1]
     counts = np.bincount(bins)
     means, shares = (np.bincount(bins, part) / counts for part in (predicted, seen))

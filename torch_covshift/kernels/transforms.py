@@ -91,7 +91,11 @@ class MonotoneWarp(nn.Module):
 
     @torch.no_grad()
     def set_slopes(self, slopes: Tensor) -> None:
-        """To those given (d, pieces), over their geometric mean in each feature."""
+        """Give the pieces these slopes, over their geometric mean in each feature.
+
+        Args:
+            slopes: (d, pieces) positive numbers.
+        """
         self.bends.copy_(nn.functional.pad(slopes.log().diff(), (1, 0)) / _BEND)
 
     def _warp(self, x: Tensor) -> Tensor:

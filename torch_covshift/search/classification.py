@@ -74,7 +74,11 @@ def classify(pilot: Search, shift: Shift) -> tuple[Findings, Probabilities]:
     curvatures = (stepped.weights / source.weights)[rows]
     mass, ratios, labels = held.mass / curvatures, held.ratios / curvatures, labels[rows]
     # Learning a kernel draws each held-out score towards its own label, by more where the loss is more curved.
-    pulls = (_optimism(pilot, bench) - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
+    pulls = (
+        (_optimism(pilot, bench) - 1)
+        * (curvatures / curvatures.mean())[:, None]
+        * (stepped.y[rows] - found.predictions)
+    )
     scores = class_scores(found.predictions - pulls)
     # The root of the ratio gives up a little of the target for much less variance.
     softmax = _calibration(scores, labels, (mass * source.weights[rows]).sqrt())
@@ -148,4 +152,6 @@ def _frequencies(source: Source) -> Tensor:
 
 def _calibration(scores: Tensor, labels: Tensor, weights: Tensor) -> Softmax:
     """For scores (h, classes) that are meant to be log probabilities."""
-    return fit_softmax([scores], labels, weights, Softmax(scores.new_ones(1), torch.zeros_like(scores[0])), _SCORE_PRIOR)
+    return fit_softmax(
+        [scores], labels, weights, Softmax(scores.new_ones(1), torch.zeros_like(scores[0])), _SCORE_PRIOR
+    )

@@ -108,7 +108,9 @@ class Search:
     def others(self) -> list[Learned]:
         """The other members. They are learned late, as `match_groups` may change the groups."""
         settings = self.settings
-        return [Learned.likeliest(each, self.first.source, settings.flexible, settings.seed) for each in self.other_rivals]
+        return [
+            Learned.likeliest(each, self.first.source, settings.flexible, settings.seed) for each in self.other_rivals
+        ]
 
     def with_members(self, members: Sequence[Learned]) -> Self:
         """A search of the same rows with these members, and with their labels and weights."""

@@ -24,7 +24,7 @@ _SLOPE_PACE = 1.2  # the same for all the noise's slopes together
 _JITTERS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # the least that outweighs the rounding of float32 is used
 _TYPICAL_ROWS = 1000  # for the size of the kernel's values
 _LOG_AMPLITUDES = (-8, 8, 161)  # the ends and the size of the grid on which the best is found
-_COARSE_LOG_AMPLITUDES = (-4.5, 4.5, 13)  # likewise, where each point costs a factorisation
+_COARSE_LOG_AMPLITUDES = (-5.25, 4.5, 14)  # likewise, where each point costs a factorisation
 
 
 @saved_as("NoiseModel")
@@ -47,7 +47,7 @@ class Observations(NamedTuple):
     y: Tensor  # standardised, with the outputs last
     precisions: Tensor  # at most 1; they divide the noise variance
     groups: Tensor | None
-    variances: Tensor | None = None  # of the noise, if they are known; y is then only centred
+    variances: Tensor | None = None  # of the noise, if they are known; y is then in units of the typical noise
 
     def take(self, index: Tensor | slice) -> "Observations":
         return Observations(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
@@ -68,7 +68,9 @@ class Level(NamedTuple):
 class Process(nn.Module):
     """Labels with covariance amplitude K + 1 + noise, where rows of one group have a share of their noise in common."""
 
-    def __init__(self, kernel: nn.Module, x: Tensor, uneven_noise: bool, grouped: bool, known_noise: bool = False) -> None:
+    def __init__(
+        self, kernel: nn.Module, x: Tensor, uneven_noise: bool, grouped: bool, known_noise: bool = False
+    ) -> None:
         super().__init__()
         check_kernel(kernel, x)
         with torch.no_grad():

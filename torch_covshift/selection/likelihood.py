@@ -139,10 +139,14 @@ def _observations(
     rows = kept[first_rows(copies, count)[order]]
     labels = label_link(y[rows])(y[rows])
     found = Observations(x[rows].double(), labels, precisions[order], None if groups is None else groups[rows])
-    if variances is not None:
-        shares = found.precisions / variances[rows]
-        found = found._replace(y=y[rows] - shares @ y[rows].double() / shares.sum(), variances=variances[rows])
-    return found, float(mass.sum() / precisions.sum())
+    weight_per_precision = float(mass.sum() / precisions.sum())
+    if variances is None:
+        return found, weight_per_precision
+    # The labels' own spread would be set by the noisiest, so their unit is the typical noise.
+    shares = found.precisions / variances[rows]
+    typical = float(found.precisions.sum() / shares.sum())
+    labels = (y[rows] - shares @ y[rows].double() / shares.sum()) / typical**0.5
+    return found._replace(y=labels, variances=variances[rows] / typical), weight_per_precision / typical
 
 
 class _Learner:
