@@ -84,6 +84,7 @@ def test_many_rows_are_fitted_in_patches(monkeypatch):
     model = cs.ShiftClassifier().fit(x, y, target)
     assert "Patches" in model.report.solver
     assert divergence(chances(target, 3), model.predict_proba(target)) < 0.12
+    np.testing.assert_allclose(model.predict_proba(target[:1]), model.predict_proba(target)[:1], atol=1e-6)
 
 
 def test_a_users_rows_are_held_out_together():

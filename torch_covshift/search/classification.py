@@ -58,7 +58,7 @@ def class_scores(fitted: Tensor) -> Tensor:
 
 def classify(pilot: Search, shift: Shift) -> tuple[Findings, Probabilities]:
     """From a search on indicator labels: findings whose predictions are probabilities, and the map to those."""
-    source, settings, bench = pilot.first.source, pilot.settings, _bench_of_all_rows(pilot)
+    source, settings, bench = pilot.first.source, pilot.settings, _bench(pilot, every_row=True)
     labels = indicators(source.y)
 
     stepped = newton_step(source, _pilot_logs(_left_out(pilot.first, bench), source))
@@ -74,11 +74,7 @@ def classify(pilot: Search, shift: Shift) -> tuple[Findings, Probabilities]:
     curvatures = (stepped.weights / source.weights)[rows]
     mass, ratios, labels = held.mass / curvatures, held.ratios / curvatures, labels[rows]
     # Learning a kernel draws each held-out score towards its own label, by more where the loss is more curved.
-    pulls = (
-        (_optimism(pilot, bench) - 1)
-        * (curvatures / curvatures.mean())[:, None]
-        * (stepped.y[rows] - found.predictions)
-    )
+    pulls = (_optimism(pilot) - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
     scores = class_scores(found.predictions - pulls)
     # The root of the ratio gives up a little of the target for much less variance.
     softmax = _calibration(scores, labels, (mass * source.weights[rows]).sqrt())
@@ -115,13 +111,13 @@ def _rivals(pilot: Search) -> list[list[Family]]:
     return [first, [rank_family(x, layout)], [additive_family(x, layout)], *pilot.other_rivals]
 
 
-def _bench_of_all_rows(pilot: Search) -> Bench:
-    """It leaves out every row in closed form: with its group, unless the rows are too many for that."""
+def _bench(pilot: Search, every_row: bool) -> Bench:
+    """One that is quick whatever the user's solver. To hold out ``every_row`` of very many, it ignores groups."""
     source, sizes, seed = pilot.first.source, pilot.sizes, pilot.settings.seed
     if len(source.x) <= sizes.leave_one_out_rows:
         return Bench(source.x, source.groups, None, Exact(), sizes, seed)
-    singles = torch.arange(len(source.x), device=source.x.device)
-    return Bench(source.x, singles, None, Patches.for_rows(pilot.layout.width, sizes, seed), sizes, seed)
+    groups = torch.arange(len(source.x), device=source.x.device) if every_row else source.groups
+    return Bench(source.x, groups, None, Patches.for_rows(pilot.layout.width, sizes, seed), sizes, seed)
 
 
 def _left_out(learned: Learned, bench: Bench) -> Tensor:
@@ -130,9 +126,9 @@ def _left_out(learned: Learned, bench: Bench) -> Tensor:
     return learned.link.inverse(learned.labels - trial.residuals[0])
 
 
-def _optimism(pilot: Search, bench: Bench) -> float:
+def _optimism(pilot: Search) -> float:
     """The pilot's `Candidate.optimism`, which stands for all members. Only rows of the rarer classes tell much."""
-    source = pilot.first.source
+    source, bench = pilot.first.source, _bench(pilot, every_row=False)
     worth = 1 - float(indicators(source.y).mean(0).max())
     return Candidate(pilot.first, torch.ones_like(source.weights), bench, None).optimism(pilot.layout.units, worth)
 

@@ -36,7 +36,9 @@ def match_distances(kernel: nn.Module, x: Tensor, groups: Tensor, mass: Tensor, 
     mass: (n,), how much each row of x counts for the target.
     """
     target = target[holdout_order(len(target), seed, x.device)[:_PROBES]]
-    points = coordinates(kernel, torch.cat([x, target]))
+    rows = torch.cat([x, target])
+    points = coordinates(kernel, rows)
+    points = standardise(rows)(rows) if points is rows else points
     points, target = (points - points[: len(x)].mean(0)).split([len(x), len(target)])
     probes = holdout_order(len(x), seed, x.device)[:_PROBES]
     shares = mass[probes] / mass[probes].sum()
@@ -58,14 +60,14 @@ def match_distances(kernel: nn.Module, x: Tensor, groups: Tensor, mass: Tensor, 
 
 
 def coordinates(kernel: nn.Module, x: Tensor) -> Tensor:
-    """The rows as each stationary part of the kernel sees them, side by side; without such a part, standardised."""
+    """The rows as each stationary part of the kernel sees them, side by side; without such a part, x itself."""
     mapper = Mapper(Pairs(x, x))
     views = []
     for term in leaves(kernel):
         if isinstance(term.leaf, Stationary):
             rows = mapper.through(term.transforms).x
             views.append(rows * term.leaf.inverse_lengthscale(rows.shape[1]))
-    return torch.cat(views, 1) if views else standardise(x)(x)
+    return torch.cat(views, 1) if views else x
 
 
 def _nearest(queries: Tensor, points: Tensor, codes: tuple[Tensor, Tensor] | None = None) -> Tensor:
