@@ -15,7 +15,19 @@ from numba.extending import overload, register_jitable
 from numpy.polynomial import Chebyshev, Polynomial
 
 from ...runtime.process import WITHOUT_REFERENCE_COUNTS
-from .simd import add_to_exponent, binary_exponent, load, multiply_add, repeated, sqrt, store, where_less, zeros
+from .simd import (
+    add_to_exponent,
+    binary_exponent,
+    halves,
+    joined,
+    load,
+    multiply_add,
+    repeated,
+    sqrt,
+    store,
+    where_less,
+    zeros,
+)
 
 ROWS = 4
 OPTIONS: dict[str, Any] = {"error_model": "numpy", **WITHOUT_REFERENCE_COUNTS}  # no checks of division by zero
@@ -69,56 +81,49 @@ def fill(variant: Any, left: Any, right: Any, plan: Any, top: int, start: int, s
 @overload(fill, prefer_literal=True, jit_options=OPTIONS)
 def _compile_fill(variant, left, right, plan, top, start, stop, out, at):  # type: ignore[no-untyped-def]
     fields = Variant(*ast.literal_eval(variant.literal_value))
-    lanes, pair_sums = fields.lanes, _pair_sums(fields)
-    if fields.factors:
-        return _planned_fill(fields)
-    entry = _profile(fields) if fields.coefficients else _wave(fields)
+    lanes, entries = fields.lanes, _planned_entries(fields) if fields.factors else _plain_entries(fields)
 
-    def plain_fill(variant, left, right, plan, top, start, stop, out, at):  # type: ignore[no-untyped-def]
+    def fill_rows(variant, left, right, plan, top, start, stop, out, at):  # type: ignore[no-untyped-def]
         stride = out.shape[1]
         for column in range(start, stop, lanes):
-            a, b, c, d = pair_sums(left, right, top, column, 0, left.shape[1])
+            # As one vector, the rows' long chains of dependent steps are interleaved, and none waits for its last.
+            upper, lower = halves(entries(left, right, plan, top, column))
+            (a, b), (c, d) = halves(upper), halves(lower)
             place = at + column - start
-            store(out, place, entry(a))
-            store(out, place + stride, entry(b))
-            store(out, place + 2 * stride, entry(c))
-            store(out, place + 3 * stride, entry(d))
+            store(out, place, a)
+            store(out, place + stride, b)
+            store(out, place + 2 * stride, c)
+            store(out, place + 3 * stride, d)
 
-    return plain_fill
+    return fill_rows
 
 
-def _planned_fill(variant: Variant) -> Any:
-    shapes, lanes = [Shape(*factor) for factor in variant.factors], variant.lanes
+def _plain_entries(variant: Variant) -> Any:
+    pair_sums, entry = _pair_sums(variant), _profile(variant) if variant.coefficients else _wave(variant)
+    return _inlined(lambda left, right, plan, top, column: entry(pair_sums(left, right, top, column, 0, left.shape[1])))
+
+
+def _planned_entries(variant: Variant) -> Any:
+    shapes = [Shape(*factor) for factor in variant.factors]
     distances, entry = _distances(variant, shapes, max(shape.distance for shape in shapes)), _sum(variant, shapes)
-
-    def planned_fill(variant, left, right, plan, top, start, stop, out, at):  # type: ignore[no-untyped-def]
-        stride = out.shape[1]
-        for column in range(start, stop, lanes):
-            a, b, c, d = distances(left, right, plan, top, column)
-            place = at + column - start
-            store(out, place, entry(plan, a))
-            store(out, place + stride, entry(plan, b))
-            store(out, place + 2 * stride, entry(plan, c))
-            store(out, place + 3 * stride, entry(plan, d))
-
-    return planned_fill
+    return _inlined(lambda left, right, plan, top, column: entry(plan, distances(left, right, plan, top, column)))
 
 
 # The next three unroll a plan by recursion, so that no branch is left in the loop and values stay in registers.
 
 
 def _distances(variant: Variant, shapes: list[Shape], last: int) -> Any:
-    """For each of ROWS rows, a tuple of the squared distances numbered up to ``last``."""
+    """A tuple of the squared distances numbered up to ``last``."""
     if last < 0:
-        return _inlined(lambda left, right, plan, top, column: ((), (), (), ()))
+        return _inlined(lambda left, right, plan, top, column: ())
     earlier, pair_sums = _distances(variant, shapes, last - 1), _pair_sums(variant)
     line = [shape.distance for shape in shapes].index(last)
 
     @_inlined
     def distances(left: Any, right: Any, plan: Any, top: int, column: int) -> Any:
-        p, q, r, s = earlier(left, right, plan, top, column)
-        a, b, c, d = pair_sums(left, right, top, column, int(plan[line, _START]), int(plan[line, _STOP]))
-        return p + (a,), q + (b,), r + (c,), s + (d,)  # noqa: RUF005  # Numba cannot unpack into a tuple
+        squares = earlier(left, right, plan, top, column)
+        square = pair_sums(left, right, top, column, int(plan[line, _START]), int(plan[line, _STOP]))
+        return squares + (square,)  # noqa: RUF005  # Numba cannot unpack into a tuple
 
     return distances
 
@@ -169,7 +174,10 @@ def _product(variant: Variant, shapes: list[Shape], first: int) -> Any:
 
 
 def _pair_sums(variant: Variant) -> Any:
-    """Over some features, the squared distances or inner products of ROWS left rows with a vector of right ones."""
+    """Over some features, the squared distances or inner products of ROWS left rows with a vector of right ones.
+
+    They come as one vector, row after row.
+    """
     lanes, inner = variant.lanes, variant.inner
 
     @_inlined
@@ -183,7 +191,7 @@ def _pair_sums(variant: Variant) -> Any:
             z = load(right, column * left.shape[1] + np.intp(feature) * lanes, a)
             a, b = add_feature(left[top, feature], z, a), add_feature(left[top + 1, feature], z, b)
             c, d = add_feature(left[top + 2, feature], z, c), add_feature(left[top + 3, feature], z, d)
-        return a, b, c, d
+        return joined(joined(a, b), joined(c, d))
 
     return pair_sums
 

@@ -15,6 +15,8 @@ from .panel import Line, Shape, Variant
 
 VECTOR_BYTES = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64  # ROWS of these fit in registers
 _FEWEST_INNER_ROWS = 65  # on each side; for fewer, preparing the inner products takes longer than they save
+_COMPACT_RADIUS = 16.0  # within it, inner products in float64 move no entry by over 1e-13
+_FEWEST_COMPACT_FEATURES = 5  # timed: from here they then save more than their two columns of norms cost
 
 # Times for one float32 entry, in flops of a large matrix product.
 _PROFILE_COST = 18  # the exponential and its polynomial
@@ -50,7 +52,9 @@ def program(entries: Entries) -> Program:
 def _distance_rows(distances: list[RadialEntries], dtype: torch.dtype) -> tuple[bool, list[tuple[Tensor, Tensor]]]:
     """Whether inner products give the squared distances, and for each distance the two sets of rows to use."""
     rows = [(distance.a, distance.b) for distance in distances]
-    if max(a.shape[1] for a, _ in rows) < FEWEST_INNER_FEATURES or min(map(len, rows[0])) < _FEWEST_INNER_ROWS:
+    compact = dtype == torch.float64 and all(distance.radius <= _COMPACT_RADIUS for distance in distances)
+    fewest = _FEWEST_COMPACT_FEATURES * len(rows) if compact else FEWEST_INNER_FEATURES
+    if max(a.shape[1] for a, _ in rows) < fewest or min(map(len, rows[0])) < _FEWEST_INNER_ROWS:
         return False, rows
     alike = (part if part.working_dtype == dtype else dataclasses.replace(part, dtype=dtype) for part in distances)
     factors = [part.factors for part in alike]

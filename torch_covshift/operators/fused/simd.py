@@ -95,6 +95,33 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def joined(_: Any, a: Any, b: Any) -> Any:
+    """One vector of twice the length."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.shuffle_vector(*values, _lane_numbers(0, 2 * a.lanes))
+
+    return Vector(a.dtype, 2 * a.lanes)(a, b), generate
+
+
+@intrinsic
+def halves(_: Any, a: Any) -> Any:
+    """The two vectors that `joined` would make ``a`` of."""
+    half = Vector(a.dtype, a.lanes // 2)
+    pair = types.UniTuple(half, 2)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        numbers = (_lane_numbers(first, half.lanes) for first in (0, half.lanes))
+        return context.make_tuple(builder, pair, [builder.shuffle_vector(*values, *values, each) for each in numbers])
+
+    return pair(a), generate
+
+
+def _lane_numbers(first: int, count: int) -> Any:
+    return ir.VectorType(_LANE, count)(list(range(first, first + count)))
+
+
+@intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _lanewise(lambda builder, *values: _call(builder, "fmuladd", *values), a, b, c)
 
