@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests import reference
 from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import Matern
+from torch_covshift.linalg import sparse_inverse
 from torch_covshift.linalg.neighbours import dimension, neighbourhoods
 from torch_covshift.linalg.sparse_inverse import LowRankPlusSparseInverse
 
@@ -20,7 +21,10 @@ def normal(*shape, seed=0):
 @pytest.mark.parametrize(("setting", "place"), [(nullcontext, "cpu"), (simulated_cuda, CUDA)], ids=["host", "card"])
 @pytest.mark.parametrize("centred", [False, True])
 @pytest.mark.parametrize(("count", "largest_condition"), [(5, 1.0001), (48, 1.0001), (400, 2.0)])
-def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(count, largest_condition, centred, setting, place):
+def test_sparse_inverse_is_exact_on_few_rows_and_close_on_many(
+    count, largest_condition, centred, setting, place, monkeypatch
+):
+    monkeypatch.setattr(sparse_inverse, "_COPIED_BYTES", 800)  # 48 rows then take two uneven pieces
     x, dampings = normal(count, 2), [1e-3, 0.5]
     matrix = torch.from_numpy(reference.matern(0.5)(x, x))
     unit = torch.nn.functional.normalize(normal(count, 1, seed=1).abs(), dim=0)

@@ -4,7 +4,8 @@ What a rough kernel leaves out is local, so each group of rows is predicted well
 form of Vecchia's approximation). A group shares one dense factor, so hundreds of neighbours cost only matrix products.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .preconditioner import least_damping
 
 _STRIPS_PER_NEIGHBOURHOOD = 16  # G is held in strips of equal height, and each group fills half a strip with zeros
 _GRAM_ROWS = 4096  # of G F.T at a time: fewer would spend their time adding up Gram matrices
+_COPIED_BYTES = 2**27  # of the factor at a time
 _ROUNDING = 100  # in units of the factor's precision: what subtracting it from a diagonal entry may be off by
 
 
@@ -39,17 +41,17 @@ class LowRankPlusSparseInverse:
         excluded: Tensor | None,
     ) -> None:
         self._parts = [_DampedPart(factor, neighbourhoods) for _ in dampings]
-        by_row = factor.T.contiguous()  # rows are gathered five times as fast as columns
         failures = []
-        for number, (rows, members) in enumerate(neighbourhoods):
-            columns = by_row.index_select(0, rows)
-            remainder = block(rows)
-            remainder.diagonal().mul_(1 + _ROUNDING * torch.finfo(factor.dtype).eps)
-            remainder -= gram(columns)
-            for part, damping in zip(self._parts, dampings):
-                inverse_rows, failed = _last_inverse_rows(remainder, damping, members)
-                part.add(number, inverse_rows, columns)
-                failures.append(failed)
+        with _by_column(factor) as pieces:
+            for number, (rows, members) in enumerate(neighbourhoods):
+                columns = torch.cat([piece.index_select(0, rows) for piece in pieces], 1)
+                remainder = block(rows)
+                remainder.diagonal().mul_(1 + _ROUNDING * torch.finfo(factor.dtype).eps)
+                remainder -= gram(columns)
+                for part, damping in zip(self._parts, dampings):
+                    inverse_rows, failed = _last_inverse_rows(remainder, damping, members)
+                    part.add(number, inverse_rows, columns)
+                    failures.append(failed)
         if torch.stack(failures).any():
             raise torch.linalg.LinAlgError("what the factor leaves out is not positive definite")
         for part in self._parts:
@@ -67,6 +69,26 @@ class LowRankPlusSparseInverse:
         for number, part in enumerate(self._parts):
             solution = torch.where(which == number, part.solve(rhs / size), solution)
         return solution * size
+
+
+@contextmanager
+def _by_column(factor: Tensor) -> Iterator[list[Tensor]]:
+    """Pieces (n, .) of F.T, whose rows are gathered five times as fast as the columns of F.
+
+    A large F is transposed piece by piece in its own memory, and is restored afterwards.
+    """
+    if factor.nbytes <= _COPIED_BYTES or not factor.is_contiguous():
+        yield [factor.T.contiguous()]
+        return
+    parts, pieces = factor.split(max(1, _COPIED_BYTES // factor[0].nbytes)), []
+    spare = torch.empty_like(parts[0])
+    for part in parts:
+        pieces.append(part.view(-1, len(part)).copy_(spare[: len(part)].copy_(part).T))
+    try:
+        yield pieces
+    finally:
+        for part, piece in zip(parts, pieces):
+            part.copy_(spare[: len(part)].copy_(piece.T))
 
 
 def _last_inverse_rows(matrix: Tensor, damping: float, count: int) -> tuple[Tensor, Tensor]:
