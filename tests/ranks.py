@@ -76,7 +76,7 @@ def mixed_backends(x, y, weights, query, group):
 
 def certified(x, y, weights, query, group):
     with (
-        mock.patch("torch_covshift.solvers.certified.solver.most_certified_centers", lambda *_: 2000),
+        mock.patch.object(costs.CertifiedCosts, "most_centers", lambda _: 2000),
         mock.patch.dict(costs.MOST_DENSE_ROWS, cpu=0),
     ):
         model = cs.KernelRidge(RBF(), 1e-4).fit(x, y, weights, x_target=x[:9], group=group)

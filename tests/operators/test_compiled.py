@@ -66,9 +66,9 @@ def test_a_vector_of_zeros_earns_no_trust(rows, operator, monkeypatch):
 def test_the_other_fused_loops_are_checked_too(loop, monkeypatch):
     x, _, weights, z = reference.problem(150)
     matrix, expected = kernel_operator(RBF(), x, z, backend="fused"), reference.rbf()(x, z)
-    spoil(monkeypatch, FusedOperator, loop, lambda result: 1.02 * result)
+    spoil(monkeypatch, FusedOperator, loop, lambda r: 1.02 * r if loop == "_block" else r._replace(sums=1.02 * r.sums))
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        block, twice = matrix.block(), matrix.multiply_twice(z, weights, x)
+        block, twice = matrix.block(), matrix.multiply_twice(z, weights, x).sums
     assert relative_error(block, expected) < 1e-12
     assert relative_error(twice, expected.T @ (array(weights)[:, None] * (expected @ array(z) - array(x)))) < 1e-12
 
@@ -84,6 +84,6 @@ def test_wild_rows_raise_no_false_alarm(waves, place, far, dtype):
     kernel, z = (Waves(torch.zeros(3)), reference.problem(300, 4)[0]) if waves else (RBF(), x)
     matrix = build_operator(kernel, x, z, dtype, "fused")
     v = z.double().cos()
-    results = matrix.block(), matrix.multiply(v), matrix.multiply_twice(v, weights.double(), v[:1])
+    results = matrix.block(), matrix.multiply(v), *matrix.multiply_twice(v, weights.double(), v[:1])
     assert all(result.isfinite().all() for result in results) and not any(compiled._FAULTS.values())
     assert results[0].abs().max() < 1.001

@@ -193,7 +193,8 @@ def test_multiply_twice(outputs, whole_offset, operator, normal):
     v, weights = normal(37, outputs, seed=2), normal(301, seed=3).abs()
     offset, matrix = normal(301 if whole_offset else 1, outputs, seed=4), 3 * rbf(x, z)
     expected = matrix.T @ (array(weights)[:, None] * (matrix @ array(v) - array(offset)))
-    found = operator(3 * RBF(), x, z).multiply_twice(v, weights, offset)
+    misfits, found = operator(3 * RBF(), x, z).multiply_twice(v, weights, offset)
+    assert misfits.dtype == torch.float64 and relative_error(misfits, matrix @ array(v) - array(offset)) < 3e-6
     assert found.dtype == torch.float64 and relative_error(found, expected) < 3e-6
 
 

@@ -42,7 +42,7 @@ def test_a_sum_shares_one_distance_and_one_loop(first, second, scale):
     expected = scale * matern(1.5, first)(x, z) + matern(1.5, second)(x, z)
     assert relative_error(operator.multiply(z), expected @ array(z)) < 3e-6
     twice = expected.T @ (array(weights)[:, None] * (expected @ array(z) - array(x)))
-    assert relative_error(operator.multiply_twice(z.double(), weights.double(), x.double()), twice) < 3e-6
+    assert relative_error(operator.multiply_twice(z.double(), weights.double(), x.double()).sums, twice) < 3e-6
 
 
 @pytest.mark.parametrize("width", [3, 60])

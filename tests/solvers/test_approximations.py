@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torch_covshift as cs
 from tests import reference
 from torch_covshift import rows
+from torch_covshift.features import nystrom
 from torch_covshift.kernels import RBF, Linear, Matern, RationalQuadratic
 from torch_covshift.solvers import Nystrom, RandomFeatures
 from torch_covshift.solvers.primal import preconditioner
@@ -113,6 +114,7 @@ def test_a_kernel_without_random_features_is_sent_to_nystrom(kernel):
 def test_many_centres_are_preconditioned_by_their_leading_features(monkeypatch):
     monkeypatch.setattr(preconditioner, "_FEWEST_LEADING", 100)
     monkeypatch.setattr(preconditioner, "_RUN", 50)
+    monkeypatch.setattr(nystrom, "_FEWEST_FACTORED", 1000)
     sizes, invert = [], preconditioner.DampedInverse.of
     x, y, weights, query = reference.problem(5000, 5)
     expected = cs.ridge_path(RBF(2), x, y, [1e-4, 1e-2], weights, Nystrom(1100, method="direct"))(query)
@@ -120,3 +122,14 @@ def test_many_centres_are_preconditioned_by_their_leading_features(monkeypatch):
     path = cs.ridge_path(RBF(2), x, y, [1e-4, 1e-2], weights, Nystrom(1100, method="cg"))
     assert max(sizes) < 500 < 1000 < len(path.solution.centers) and path.solution.iterations < 15
     assert reference.relative_error(path(query), expected) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["direct", "cg"])
+def test_many_centres_give_the_same_fit_without_inverting_their_factor(method, monkeypatch):
+    x, y, weights, query = reference.problem(2000, 4)
+    expected = cs.KernelRidge(RBF(), 1e-4, Nystrom(150, method="direct")).fit(x, y, weights)
+    monkeypatch.setattr(nystrom, "_FEWEST_FACTORED", 100)
+    model = cs.KernelRidge(RBF(), 1e-4, Nystrom(150, method=method)).fit(x, y, weights, keep=True)
+    assert reference.relative_error(model(query), expected(query)) < 1e-3
+    assert reference.relative_error(model.variance(query), expected.variance(query)) < 1e-6
+    assert model.refit(y, start=expected.coefficients).solution.iterations == 0

@@ -33,24 +33,39 @@ class Basis:
     def __len__(self) -> int:
         return len(self.centers)
 
+    @property
+    def triangular(self) -> bool:
+        return self.mixing.ndim == 2
+
     def __call__(self, x: Tensor) -> Tensor:
         """(..., n, d) to (..., n, m), differentiably."""
         dtype = self.precision(x.dtype)
         block = Pairs(x.to(dtype), self.centers.to(dtype)).evaluate(self.kernel)
-        return (block @ self.mixing if self.mixing.ndim == 2 else block * self.mixing).to(x.dtype)
+        return (block @ self.mixing if self.triangular else block * self.mixing).to(x.dtype)
+
+    def leading(self, count: int) -> "Basis":
+        """The first ``count`` features, which depend on no later centre."""
+        mixing = self.mixing[:count, :count] if self.triangular else self.mixing[:count]
+        return Basis(self.kernel, self.centers[:count], mixing.clone())
 
     def precision(self, dtype: torch.dtype) -> torch.dtype:
         """A triangular mixing undoes near-dependence between columns, which float32 would have rounded away."""
-        return torch.float64 if self.mixing.ndim == 2 else dtype
+        return torch.float64 if self.triangular else dtype
 
     def block(self, x: Tensor, dtype: torch.dtype, backend: str = "auto") -> Tensor:
         """(m, n): the transpose of phi(x), faster but without gradients."""
         block = build_operator(self.kernel, x, self.centers, dtype, backend).block().T
-        return self.mix(block) if self.mixing.ndim == 2 else block.mul_(self.mixing[:, None].to(dtype))
+        return self.mix(block) if self.triangular else block.mul_(self.mixing[:, None].to(dtype))
 
     def expand(self, weights: Tensor) -> Tensor:
         """mixing @ weights: from (m, k) weights of the features to coefficients of the kernel columns."""
-        return matmul(self.mixing, weights) if self.mixing.ndim == 2 else self.mixing[:, None] * weights
+        return matmul(self.mixing, weights) if self.triangular else self.mixing[:, None] * weights
+
+    def weights_of(self, coefficients: Tensor) -> Tensor:
+        """The inverse of `expand`."""
+        if self.triangular:
+            return torch.linalg.solve_triangular(self.mixing, coefficients, upper=True)
+        return coefficients / self.mixing[:, None]
 
     def mix(self, sums: Tensor) -> Tensor:
         """mixing.T @ sums: from (m, k) sums over kernel columns to sums over features, in the dtype of ``sums``."""

@@ -1,5 +1,7 @@
 """Nyström features."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,8 @@ from .base import Basis, FeatureMap
 from .centers import check_rule, choose_centers
 
 _NUGGET = 1e-12  # of the diagonal: a tenth of the smallest pivot that a centre is chosen with
+_FEWEST_FACTORED = 3000  # centres: the inverse of fewer takes a fraction of a second
+_MOST_SOLVED_COLUMNS = 256  # more than the probes, and fewer than a strip of rows
 _PAIR_BYTES = 80  # for each pair of centres: ten float64 matrices, between choosing them and solving in their basis
 
 
@@ -59,14 +63,44 @@ class Nystrom(FeatureMap):
         return _whitened(kernel, drawn.centers, torch.linalg.cholesky(matrix + torch.diag(_NUGGET * matrix.diagonal())))
 
 
+class _FactoredBasis(Basis):
+    """The features k(x, Z) L^-T, held as L. Its inverse takes m^3 work, which products with few columns do without."""
+
+    lower: Tensor
+    triangular = True
+
+    def __init__(self, kernel: nn.Module, centers: Tensor, lower: Tensor) -> None:
+        vars(self).update(kernel=kernel, centers=centers, lower=lower)
+
+    @cached_property
+    def mixing(self) -> Tensor:  # type: ignore[override]
+        return lower_inverse(self.lower).T
+
+    def leading(self, count: int) -> Basis:
+        return _whitened(self.kernel, self.centers[:count], self.lower[:count, :count])
+
+    def expand(self, weights: Tensor) -> Tensor:
+        if weights.shape[1] > _MOST_SOLVED_COLUMNS:
+            return super().expand(weights)
+        return torch.linalg.solve_triangular(self.lower.T, weights, upper=True)
+
+    def mix(self, sums: Tensor) -> Tensor:
+        if sums.shape[1] > _MOST_SOLVED_COLUMNS:
+            return super().mix(sums)
+        return torch.linalg.solve_triangular(self.lower, sums.double(), upper=False).to(sums.dtype)
+
+
 def draw_nystrom(
-    kernel: nn.Module, rows: Rows, target: Tensor | None, rule: str | Data, count: int, seed: int
+    kernel: nn.Module, rows: Rows, target: Tensor | None, rule: str | Data, count: int, seed: int, saved: bool = True
 ) -> Basis:
+    """The features on `choose_centers`. A basis that will not be ``saved`` may put off inverting its factor."""
     size = min(count, rows.count + (0 if target is None else len(target))) if isinstance(rule, str) else len(rule)
     job = f"Nyström with {size:,} centres"
     with rows.team.together():
         require_memory(_PAIR_BYTES * size**2, rows.device, job, "use fewer, or ConjugateGradient")
-    return _whitened(kernel, *choose_centers(kernel, rows, target, rule, count, seed))
+    centers, lower = choose_centers(kernel, rows, target, rule, count, seed)
+    factored = not saved and len(centers) >= _FEWEST_FACTORED and lower.device.type == "cpu"  # a GPU solves slowly
+    return (_FactoredBasis if factored else _whitened)(kernel, centers, lower)
 
 
 def nystrom_basis(kernel: nn.Module, centers: Tensor) -> Basis:

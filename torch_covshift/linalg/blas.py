@@ -15,7 +15,8 @@ READ_COST = 25  # reading a float32 from main memory takes as long as this many 
 GRAM_PART = 2**14  # terms that `gram` sums in the working precision
 _SMALL_FLOPS = 2e7  # fewer take less time than limiting the BLAS and waking threads
 _GRAM_BLOCKS = 4  # threads that may always have a Gram matrix of their own; more only where `a` is larger than those
-_LEAST_SPLIT, _STRIPS = 512, 5  # a triangle of so many rows is multiplied in strips, which skip 80% of its zeros
+_LEAST_SPLIT = 512  # a triangle of so many rows is multiplied in strips, which skip most of its zeros
+_FEWEST_STRIPS = 5
 _SHORT_SUM = 256  # terms: a float32 sum of so few is off by about one rounding
 _SHORTEST_SUM = 16  # terms: where signs cancel, such a sum is off by about as much as the terms themselves are
 _ROWS_IN_SUM = 64  # in `weighted_row_sum`: adding up more partial sums would take a tenth as long as reading the rows
@@ -96,15 +97,19 @@ def lower_matmul(lower: Tensor, b: Tensor) -> Tensor:
     """lower @ b for a lower triangular matrix, skipping most of its zeros."""
     if len(lower) < _LEAST_SPLIT:
         return matmul(lower, b)
-    return torch.cat([matmul(lower[rows, : rows.stop], b[: rows.stop]) for rows in split(len(lower), _STRIPS)])
+    return torch.cat([matmul(lower[rows, : rows.stop], b[: rows.stop]) for rows in _strips(len(lower))])
 
 
 def matmul_lower(a: Tensor, lower: Tensor) -> Tensor:
     """a @ lower, likewise."""
     if len(lower) < _LEAST_SPLIT:
         return matmul(a, lower)
-    parts = split(len(lower), _STRIPS)
+    parts = _strips(len(lower))
     return torch.cat([matmul(a[:, part.start :], lower[part.start :, part]) for part in parts], 1)
+
+
+def _strips(size: int) -> list[slice]:
+    return split(size, max(_FEWEST_STRIPS, size // _LEAST_SPLIT))
 
 
 def lower_inverse(lower: Tensor) -> Tensor:

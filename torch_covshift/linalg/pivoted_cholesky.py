@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.process import serial_blas
+from ..runtime.process import blas_threads
 from ..runtime.randomness import exponential, random_stream
 from ..runtime.team import ALONE, Team
 from .blas import matmul
@@ -15,6 +15,7 @@ _OVERSAMPLING = 2  # candidates for each pivot, because some turn out to be near
 _ROUNDING = 30  # in units of the factor's precision: a smaller share of a diagonal entry is rounding error
 _LEAST_NEW_SHARE = 1e-3  # of a candidate's remainder, which the block's other pivots must leave for it to be taken
 _HOST_ROWS = 1024  # so few are factored on the host faster than a GPU's launches take
+_THREADED_ROWS = 4096  # so many take seconds to factor, beside which two pools of threads hardly disturb each other
 _LEAST_PIVOT_SHARE = 0.05  # of the largest remainder, in a block: rounding grows with the inverse of this
 
 
@@ -51,11 +52,11 @@ def _greedy_on_host(matrix: Tensor, floor: float, limit: int) -> tuple[Tensor, T
     from scipy.linalg.lapack import dpstrf
 
     array = matrix.double().cpu().numpy()
-    with serial_blas():
-        factor, order, rank, _ = dpstrf(array, tol=floor, lower=True)
+    with blas_threads(torch.get_num_threads() if len(array) >= _THREADED_ROWS else 1):
+        factor, order, rank, _ = dpstrf(array.T, tol=floor, lower=True)  # the same matrix, in LAPACK's order
     rank = min(rank, limit) if array.diagonal().max() > floor else 0  # LAPACK always takes a first pivot
     pivots = torch.from_numpy(order[:rank].astype(np.int64) - 1)
-    return pivots.to(matrix.device), torch.from_numpy(np.tril(factor[:rank, :rank])).to(matrix.device)
+    return pivots.to(matrix.device), torch.from_numpy(factor[:rank, :rank].T).contiguous().triu_().T.to(matrix.device)
 
 
 def tapered(spread: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from .entries import Entries
 
 Index = Tensor | slice
 EVERYTHING = slice(None)
+
+
+class Twice(NamedTuple):
+    misfits: Tensor  # (n, k): K @ v - offset
+    sums: Tensor  # (m, k): K.T @ (weights * misfits)
 
 
 class KernelOperator(ABC):
@@ -76,9 +81,10 @@ class KernelOperator(ABC):
     def cost(self, outputs: int) -> float:
         """The time of a product with this many columns, in flops of a large float32 matrix product on the device."""
 
-    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
-        """K.T @ (weights * (K @ v - offset)) in float64, for weights (n,) and an offset (n, k) or (1, k)."""
-        return self.T.multiply(weights[:, None] * (self.multiply(v) - offset))
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Twice:
+        """Both products in float64, for weights (n,) and an offset (n, k) or (1, k). A backend may take one pass."""
+        misfits = self.multiply(v) - offset
+        return Twice(misfits, self.T.multiply(weights[:, None] * misfits))
 
 
 class EntryOperator(KernelOperator):

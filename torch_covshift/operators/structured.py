@@ -12,7 +12,7 @@ from ..runtime.memory import large_empty
 from ..runtime.rates import slowdown
 from ..runtime.team import ALONE, Team
 from ..runtime.threads import split
-from .base import EVERYTHING, Index, KernelOperator
+from .base import EVERYTHING, Index, KernelOperator, Twice
 
 _STORED_TILE_SIDE = {"cpu": 1024, "cuda": 4096}  # large enough to hide the work of starting a block
 
@@ -47,11 +47,12 @@ class SumOperator(KernelOperator):
     def cost(self, outputs: int) -> float:
         return sum(term.cost(outputs) for _, term in self.terms)
 
-    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Twice:
         if len(self.terms) > 1:
             return super().multiply_twice(v, weights, offset)
         scale, term = self.terms[0]
-        return scale * term.multiply_twice(scale * v, weights, offset)
+        misfits, sums = term.multiply_twice(scale * v, weights, offset)
+        return Twice(misfits, scale * sums)
 
 
 class _LinearTimeOperator(KernelOperator):

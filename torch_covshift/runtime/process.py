@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -106,10 +106,15 @@ def allow_forks() -> None:
 # The BLAS of NumPy and SciPy
 
 
+def serial_blas() -> AbstractContextManager[None]:
+    """Keep NumPy's and SciPy's BLAS on the calling thread."""
+    return blas_threads(1)
+
+
 @contextmanager
-def serial_blas() -> Iterator[None]:
-    """Keep NumPy's and SciPy's BLAS on the calling thread. The limit holds for every thread until the block ends."""
-    with _blas_lock(os.getpid()), _blas_libraries().limit(limits=1):
+def blas_threads(count: int) -> Iterator[None]:
+    """Give NumPy's and SciPy's BLAS so many threads. The limit holds for every thread until the block ends."""
+    with _blas_lock(os.getpid()), _blas_libraries().limit(limits=count):
         yield
 
 

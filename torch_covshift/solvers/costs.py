@@ -5,16 +5,18 @@ Operators price their own products. The factors here count flops, plus passes ov
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..linalg.blas import READ_COST
 from ..linalg.neighbours import GROUPS_PER_NEIGHBOURHOOD, dimension
+from ..operators import build_operator
 from ..runtime.rates import slowdown, throughput
 
 # Where conjugate gradients overtake a dense factor for one output: timed on the CPU, and estimated for CUDA.
@@ -26,6 +28,7 @@ _DENSE_ROWS_FOR_VARIANCES = 4  # times as many: iterations would take a column f
 _MOST_CHECKED_ROWS = 10_000  # timed: below this, estimating float32's rounding saves less than it risks
 _NARROW = 8  # features, for which that was timed: they cost an entry as much as its exponential does
 _FLOPS_PER_SECOND = 1.2e11  # timed: of cost that two cores get through, over whole fits
+_PRICED_ROWS = 1024  # enough for an operator to take the backend that all rows would
 _FULL_RATE = 2  # the slowdown of float64 on a CPU, for which the limits above hold
 
 _FACTOR_FLOPS = 2.8  # for each row and squared rank: 1 to eliminate, 1 for the Gram matrix, and the rest timed
@@ -48,11 +51,12 @@ _USUAL_DIMENSION, _LEAST_DIMENSION = 5.0, 3.0
 _SPARSE_SPAN = 4  # dampings within this ratio share a sparse term, which at most doubles their condition number
 
 _FEWEST_CERTIFIED_ROWS = 50_000  # timed: on fewer, finding that the rank is not low would add over 10% to the fit
-_PRODUCTS_OF_A_FIT = 8  # timed: a smooth kernel, with its preconditioner and its float64 check
-_CERTIFIED_PASSES = 14  # timed: over all rows and centres, counting those over the leading centres for less
-_CERTIFIED_CUBES = 5  # timed: flops for each cubed centre, to grow the centres and the preconditioner
+_PRODUCTS_OF_A_FIT = 12  # timed: a smooth kernel, with its preconditioner and its float64 check
+_CERTIFIED_PASSES = 8  # timed: over all rows and centres, counting those over the leading centres for less
+_CERTIFIED_CUBES = 2.5  # timed: flops for each cubed centre, to grow the centres and the preconditioner
 
 _FEATURE_ITERATIONS = 10  # that a leverage sample usually takes
+_FEATURE_CUBES = 4  # timed: flops for each cubed feature, to draw them and to factor their matrices
 _GRAM_FLOPS = 1.2  # for each row and squared feature: 1 for the symmetric product, and the rest timed
 _WHITENING_FLOPS = 1.4  # the same for a triangular mixing, which is multiplied in five blocks
 _FEATURE_ENTRY_COST = 200  # timed: storing, centring and weighting one feature of one row
@@ -76,6 +80,12 @@ def iterations_per_factor(count: int) -> int:
 def expected_seconds(cost: float, device: torch.device, processes: int) -> float:
     """Roughly how long work of this cost takes. It is for telling the user, and decides nothing."""
     return cost / (_FLOPS_PER_SECOND * throughput(device) * processes)
+
+
+def entry_cost(kernel: nn.Module, example: Tensor, dtype: torch.dtype, outputs: int) -> float:
+    """Of one entry in a large product with so many columns, for rows like ``example`` (1, d)."""
+    rows = example.expand(_PRICED_ROWS, -1)
+    return build_operator(kernel, rows, rows.clone(), dtype).cost(outputs) / _PRICED_ROWS**2
 
 
 def samples_rounding(count: int, width: int, device: torch.device) -> bool:
@@ -206,21 +216,36 @@ class FeatureCosts:
         checks = 2 * self.product(torch.float64, 1.5 * self.outputs)
         return passes + checks + sampled_share * self._outer_product(sample_dtype)
 
+    def of_fit(self, count: int, penalties: int, method: str) -> float:
+        """Roughly, for all rows and before the features are drawn. Whitened ones mostly need float64."""
+        dtype = torch.float64 if self.whitened else torch.float32
+        each = {"direct": self.direct(dtype), "cg": self.iterative(dtype, penalties, torch.float32, 0)}
+        return count * each.get(method, min(each.values())) + _FEATURE_CUBES * self.features**3
+
     def _outer_product(self, dtype: torch.dtype) -> float:
         per_feature = self.features * (_GRAM_FLOPS + _WHITENING_FLOPS * self.whitened) + _FEATURE_ENTRY_COST
         return self.product(dtype, 0) + self.features * per_feature * slowdown(dtype, self.device)
 
 
-def most_certified_centers(
-    count: int, columns: int, entry_cost: Callable[[torch.dtype, int], float], device: torch.device
-) -> int:
-    """Up to how many centres a certified fit costs less than conjugate gradients; 0 for too few rows.
+@dataclass(frozen=True)
+class CertifiedCosts:
+    """Of a certified fit of ``count`` rows, for so many ``columns`` of outputs and penalties."""
 
-    entry_cost: of one kernel entry in a product with so many columns, in a precision.
-    """
-    if count < _FEWEST_CERTIFIED_ROWS * max(1.0, throughput(device)) ** (1 / 3):
-        return 0
-    budget = _PRODUCTS_OF_A_FIT * count**2 * (entry_cost(torch.float32, 0) + entry_cost(torch.float32, 2 * columns)) / 4
-    per_center = _CERTIFIED_PASSES * count * entry_cost(torch.float64, 2 * columns)
-    cubic = _CERTIFIED_CUBES * slowdown(torch.float64, device)
-    return int(min(budget / per_center, (budget / cubic) ** (1 / 3)))
+    count: int
+    columns: int
+    entry: Callable[[torch.dtype, int], float]  # the cost of one kernel entry in a product with so many columns
+    device: torch.device
+
+    def of_fit(self, centers: float) -> float:
+        return centers * self._per_center + centers**3 * _CERTIFIED_CUBES * slowdown(torch.float64, self.device)
+
+    def most_centers(self) -> int:
+        """Up to how many centres it costs less than conjugate gradients; 0 for too few rows."""
+        if self.count < _FEWEST_CERTIFIED_ROWS * max(1.0, throughput(self.device)) ** (1 / 3):
+            return 0
+        entry = (self.entry(torch.float32, 0) + self.entry(torch.float32, 2 * self.columns)) / 4  # on one triangle
+        return bisect_left(range(self.count), _PRODUCTS_OF_A_FIT * self.count**2 * entry, key=self.of_fit)
+
+    @cached_property
+    def _per_center(self) -> float:
+        return _CERTIFIED_PASSES * self.count * self.entry(torch.float64, 2 * self.columns)

@@ -14,7 +14,9 @@ _SAFE_LEVELS = (1e-20, 1e20)  # of w k(x, x): squares and sums then stay within 
 _ROUNDINGS_IN_DAMPING = 30  # each round of refinement then gains a factor of about this
 _FEATURE_NOISE = 1.5e-4  # above this, rounds of refinement cost more than working in float64
 _REFINEMENT_NOISE = 1e-3  # a round then still gains a factor of some hundreds
+_REFINEMENT_BIAS = 3e-3  # of the damping: the same for the squares of the rounding, which do not average out
 _PRECONDITIONER_NOISE = 0.3  # of the damping: more would raise the condition number by over a third
+_VARIANCE_NOISE = 0.02  # of the damping, on the noisiest feature: a variance has but a small part of its size there
 _GRADIENT_ROUNDING = 1e-5  # a gradient that is a single number can be 30 times as far off, and must be within 1e-3
 _LEAST_VARIANCE = 1e-4  # of k(z, z): it is what is left of terms of that size, each with an entry's error
 
@@ -44,7 +46,7 @@ def feature_dtypes(noise: Tensor, count: int) -> tuple[torch.dtype, torch.dtype]
 
 def refinement_dtype(noise: Tensor, count: int) -> torch.dtype:
     """For the products of one round of refinement, which starts from a float64 residual."""
-    return single_if(noise.sum() / count < _REFINEMENT_NOISE**2)
+    return single_if((noise.sum() / count < _REFINEMENT_NOISE**2) & (noise.max() < _REFINEMENT_BIAS))
 
 
 def sums_suit_float32(sums: Tensor) -> bool:
@@ -71,6 +73,11 @@ def variance_factor_dtype(count: int, level: float, damping: float) -> torch.dty
 def variance_dtype(variances: Tensor, priors: Tensor) -> torch.dtype:
     """For the products behind variances of about this size, at rows where k(z, z) is ``priors``."""
     return single_if((variances >= _LEAST_VARIANCE * priors).all())
+
+
+def variance_feature_dtype(noise: Tensor) -> torch.dtype:
+    """For the features' matrix behind variances, given `Design.noise` (m,), which acts as so much more damping."""
+    return single_if(noise.max() < _VARIANCE_NOISE)
 
 
 def sum_dtype(

@@ -31,7 +31,7 @@ class LabelledSample(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> Self:
         x, y, _ = next(rows.as_given())
-        places = _spaced(len(x), _COUNT if rows.count > SMALL_FIT else _COUNT // 3, x.device)
+        places = spaced(len(x), _COUNT if rows.count > SMALL_FIT else _COUNT // 3, x.device)
         return cls(*(rows.team.gather(part) for part in (x[places], y[places].double(), places + rows.first)))
 
 
@@ -52,7 +52,7 @@ class Probes:
         moved, towards, away = tame[len(x) :].chunk(3)
         points = [tame[: len(x)], moved + _OFF_DATA_STEP * (towards - away)]
         if target is not None:
-            target = rows.team.gather(target[_spaced(len(target), _COUNT, x.device)].to(x.dtype))
+            target = rows.team.gather(target[spaced(len(target), _COUNT, x.device)].to(x.dtype))
             points.append(_without_outliers(target, target) if len(target) else target)
         return cls(torch.cat(points), sample.places, sample.y, centred)
 
@@ -81,12 +81,17 @@ class Probes:
         error = _size(errors[:source]) / yardstick
         if len(errors) == source:
             return error
-        on_target = self._spread(predictions[source:]).clamp(_LEAST_TARGET_YARDSTICK * spread, spread)
-        return error.maximum(_size(errors[source:]) / (on_target if len(errors) > source + 1 else yardstick))
+        return error.maximum(_size(errors[source:]) / self._on_target(predictions[source:], spread, yardstick))
 
-    def yardstick(self, predictions: Tensor) -> Tensor:
-        """(p k,): what `relative_error` divides by, away from the target."""
-        return self._scales(predictions, None)[1]
+    def yardsticks(self, predictions: Tensor, on_target: Tensor) -> tuple[Tensor, Tensor]:
+        """(p k,) each: what errors are relative to away from the target, and on it, given the predictions there."""
+        spread, yardstick = self._scales(predictions, None)
+        return yardstick, self._on_target(on_target, spread, yardstick)
+
+    def _on_target(self, predictions: Tensor, spread: Tensor, yardstick: Tensor) -> Tensor:
+        if len(predictions) < 2:
+            return yardstick
+        return self._spread(predictions).clamp(_LEAST_TARGET_YARDSTICK * spread, spread)
 
     def _scales(self, predictions: Tensor, columns: Tensor | None) -> tuple[Tensor, Tensor]:
         """The spread of the predictions, and the yardstick."""
@@ -116,7 +121,7 @@ def _picks(among: int, count: int) -> np.ndarray:
     return random_stream(0, "probes").integers(among, size=3 * count)
 
 
-def _spaced(length: int, most: int, device: torch.device) -> Tensor:
+def spaced(length: int, most: int, device: torch.device) -> Tensor:
     return torch.arange(0, length, length // most + 1, device=device)
 
 

@@ -85,12 +85,14 @@ def loops(variant: Variant) -> Loops:
         for top in range(0, len(left), ROWS):
             fill(name, left, right, plan, top, 0, length, panel, 0)
             for k in range(len(v)):
-                a, b, c, d = _row_sums(panel, length, v, k * length, zero)
+                found = _row_sums(panel, length, v, k * length, zero)
+                for row in range(ROWS):
+                    offset[top + row, k] = found[row] - offset[top + row, k]
                 u = (
-                    weights[top] * (a - offset[top, k]),
-                    weights[top + 1] * (b - offset[top + 1, k]),
-                    weights[top + 2] * (c - offset[top + 2, k]),
-                    weights[top + 3] * (d - offset[top + 3, k]),
+                    weights[top] * offset[top, k],
+                    weights[top + 1] * offset[top + 1, k],
+                    weights[top + 2] * offset[top + 2, k],
+                    weights[top + 3] * offset[top + 3, k],
                 )
                 _add_column_sums(panel, length, u, sums, k * length, zero)
             if top % 256 == 256 - ROWS:

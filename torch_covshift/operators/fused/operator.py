@@ -13,7 +13,7 @@ from ...runtime.process import serial_blas
 from ...runtime.randomness import random_stream
 from ...runtime.team import ALONE, Team
 from ...runtime.threads import in_parallel, split, thread_count
-from ..base import EVERYTHING, Index
+from ..base import EVERYTHING, Index, Twice
 from ..compiled import CompiledOperator, excess_error
 from ..entries import Entries
 from ..tiled import TiledOperator
@@ -52,10 +52,10 @@ class FusedOperator(CompiledOperator):
         corner, v = self._corner(v.shape[1])
         return excess_error(corner.entries, v, corner.launch(v))
 
-    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+    def multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Twice:
         def trial() -> float:
             corner, u = self._corner(v.shape[1])
-            product = corner._multiply_twice(u, u.new_ones(corner.shape[0]), torch.zeros_like(u[:1]))
+            product = corner._multiply_twice(u, u.new_ones(corner.shape[0]), torch.zeros_like(u[:1])).sums
             return excess_error(corner.entries.transposed(), TiledOperator(corner.entries).multiply(u), product)
 
         trusted = self.trusts((self.variant(3 * v.shape[1]), "twice"), trial)
@@ -86,10 +86,11 @@ class FusedOperator(CompiledOperator):
         parts = [self._multiply(part.detach().numpy(), shares, private) for part in v.split(max(1, step), 1)]
         return torch.from_numpy(np.hstack(parts))
 
-    def _multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Tensor:
+    def _multiply_twice(self, v: Tensor, weights: Tensor, offset: Tensor) -> Twice:
         (n, m), outputs = self.shape, v.shape[1]
         left, right, columns = self._left, self._right, self._padded(v.numpy(), self._lanes)
-        row_weights, offsets = self._padded(weights.numpy(), ROWS), self._padded(offset.expand(n, -1).numpy(), ROWS)
+        row_weights = self._padded(weights.numpy(), ROWS)
+        misfits = self._padded(offset.expand(n, outputs).numpy(), ROWS)  # they take the place of the offsets
         vectors = _aligned(outputs, len(columns), dtype=self._dtype)
         vectors[:] = columns.T
 
@@ -97,7 +98,7 @@ class FusedOperator(CompiledOperator):
             out = np.zeros(vectors.shape)
             panel, sums = (_aligned(height, len(columns), dtype=self._dtype) for height in (ROWS, outputs))
             self._loops.multiply_twice(
-                left[rows], right, self._plan, vectors, row_weights[rows], offsets[rows], out, panel, sums
+                left[rows], right, self._plan, vectors, row_weights[rows], misfits[rows], out, panel, sums
             )
             return out.T
 
@@ -106,13 +107,14 @@ class FusedOperator(CompiledOperator):
             for top in range(rows.start, rows.stop, len(buffer)):
                 strip = slice(top, min(top + len(buffer), rows.stop))
                 tile = self._fill(left, right, strip, slice(0, len(columns)), buffer)
-                out += tile.T @ (row_weights[strip, None] * (tile @ columns - offsets[strip]))
+                misfits[strip] = tile @ columns - misfits[strip]
+                out += tile.T @ (row_weights[strip, None] * misfits[strip])
             return out
 
         with serial_blas():
-            shares = _whole_steps(len(offsets), ROWS, thread_count(self.cost(2 * outputs)))
+            shares = _whole_steps(len(misfits), ROWS, thread_count(self.cost(2 * outputs)))
             parts = in_parallel(by_loop if 3 * outputs <= _MOST_LOOP_OUTPUTS else by_blas, shares)
-        return torch.from_numpy(sum(parts[1:], parts[0])[:m])
+        return Twice(torch.from_numpy(misfits[:n]).double(), torch.from_numpy(sum(parts[1:], parts[0])[:m]))
 
     def _block(self, rows: Index, columns: Index) -> Tensor:
         a, b = (

@@ -1,21 +1,25 @@
 """Random functions whose covariance is about the kernel. What centres miss of them, they miss of the kernel."""
 
 import math
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...features.fourier import draw_fourier
+from ...features.base import Basis
 from ...kernels import Linear, Polynomial, Product, RationalQuadratic
 from ...kernels.base import is_plain, terms
+from ...kernels.bases import Waves
 from ...kernels.pairs import Pairs
-from ...kernels.stationary import Radial
+from ...kernels.stationary import Radial, Stationary
 from ...kernels.tree import Mapper, leaves
 from ...operators import build_operator
 from ...runtime.randomness import normal, random_stream
 
 DRAWS = 8  # their mean square gives a variance to about a half, which is ample for drawing rows
-_WAVES = 2048  # enough to hold some of the rare high frequencies, which are what centres miss
+_WAVES = 2048
+_STRETCHES = 1.0, 1.4, 1.9, 2.6  # of the frequencies: what centres miss lies beyond the highest of so many plain draws
 _KNOWN = Radial, RationalQuadratic, Linear, Polynomial
 
 
@@ -51,10 +55,22 @@ class _Draws:
                 for _ in range(leaf.degree)
             )
             return math.prod(lines, start=one)
-        waves = draw_fourier(leaf, pairs.z[0], _WAVES, False, int(self._random.integers(2**31)))
+        waves = self._waves(cast(Stationary, leaf), pairs.z[0])
         return build_operator(waves.kernel, x, waves.centers, self._dtype).multiply(
             waves.expand(self._normal(_WAVES, x))
         )
+
+    def _waves(self, leaf: Stationary, origin: Tensor) -> Basis:
+        """Random features, of which many have a rare high frequency, and an amplitude that makes up for that."""
+        random, width, stretches = self._random, len(origin), np.array(_STRETCHES)
+        normals = random.standard_normal((_WAVES, width)) * np.resize(stretches, (_WAVES, 1))
+        squares = np.square(normals).sum(1, keepdims=True)
+        log_densities = torch.from_numpy(-width * np.log(stretches) - squares / (2 * stretches**2))
+        weights = len(stretches) * log_densities.softmax(1)[:, 0]  # the normal density over that of the mixture
+        draws = normals, leaf.spectral_scales(_WAVES, random)[:, None], random.random((_WAVES, 1)), weights
+        directions, lengths, phases, weights = (torch.as_tensor(draw, device=origin.device) for draw in draws)
+        turns = directions * lengths * leaf.inverse_lengthscale(width).to(origin) / math.tau
+        return Basis(Waves(origin), torch.cat([turns, phases], 1), (2 * weights / _WAVES).sqrt())
 
     def _normal(self, count: int, like: Tensor) -> Tensor:
         return normal((count, DRAWS), self._random, like.device)

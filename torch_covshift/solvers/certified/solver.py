@@ -1,58 +1,56 @@
 """Grows the centres until the certificate holds, and otherwise hands over to conjugate gradients."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...features.base import Basis
 from ...operators import build_operator
-from ...runtime.memory import free_bytes
 from ...runtime.progress import progress_bar
 from ..base import Callback, Job, Prepared, Solver, counted_from
-from ..costs import most_certified_centers
+from ..costs import CertifiedCosts, entry_cost, expected_seconds
 from ..dual.base import PreparedRows, RowFit
 from ..dual.conjugate_gradient import ConjugateGradient
 from ..iteration import DEFAULT_TOLERANCE
 from ..primal.preconditioner import SampledInverse
 from ..problem import Problem, Solution
-from .centers import GrowingCenters
-from .certificate import ALLOWED, Bound, measure
+from ..variances import Evidence, Variances
+from .centers import LEADING, SURVEY_CENTERS, GrowingCenters, most_in_memory
+from .certificate import ALLOWED, Certificate
 from .prior import has_draws
 from .rounds import Rounds
+from .variances import CertifiedWeights, low_rank_variances
 
-# In units of the damping, for the largest eigenvalue that the centres leave out.
-_LEADING = 0.8  # from here on, further features need no place in the preconditioner
-_USUAL_NEED = 0.02  # at which the certificate holds for noise of a fifth of the labels' spread
-
-_SURVEY_CENTERS = 384  # by then it shows how fast the eigenvalues fall, and which rows are unusual
 _FEWEST_CENTERS = 1024  # if no more would pay, neither would trying
-_STEEPENING = 1.5  # added to the power by which the eigenvalues fall, as a smooth kernel's keeps growing
-_FIRST_SHORTFALL = 1.4  # fits of flights and normal rows end with so many times the centres that they first expect
-_AIM = 0.9  # of the allowed bound, which falls about in proportion to what is left out
-_ROUGH_TOLERANCE = 3e-3  # for the first solve, which only shows the size of the coefficients
-_TOLERANCE = 5e-5
-_BOUND_PER_NOISE = 0.3  # a first guess: times what is left out over the damping, and the errors over the yardstick
-_LEAST_GAIN = 10  # a round that gains less is held up by rounding
-_MOST_ROUNDS = 8
-_BYTES_PER_PAIR = 40  # of centres: the inverse factor twice while it grows, and a margin
-_PRICED_ROWS = 1024  # enough for an operator to take the backend that all rows would
+_FIRST_SHORTFALL = 1.2  # fits of flights and normal rows end with so many times the centres that they first expect
+_USUAL_NOISE = 0.2  # errors over the yardstick: only labels that are all but exact have much less
+_BOUND_PER_NOISE = 0.25  # a first guess: times the noise and the missed trace, over the damping and sqrt(n)
+_BOUND_POWER = 0.85  # of what is left out, by which the bound falls
+_FIRST_AIM = 5.0  # times the allowed bound
+_AIM = 0.8  # of the allowed bound, for the centres' part: the solve's adds to it, and each estimate varies
+_SOLVE_AIM = 0.5  # the same for the solve's part
+_ROUGH_TOLERANCE = 2e-2  # for the solve on the leading centres: the others move the fit by about so much
+_FIRST_TOLERANCE = 1e-3  # the same for the solve on those of the first aim
+_TOLERANCE = 5e-5  # errors off the data are about ten times as large
+_MOST_ROUNDS = 6
 
 
 def most_centers(job: Job) -> int:
     """Up to how many centres a certified fit is worth trying, or 0."""
-    device, columns = job.example.device, job.outputs * job.penalties
-
-    def entry_cost(dtype: torch.dtype, outputs: int) -> float:
-        rows = job.example.expand(_PRICED_ROWS, -1)
-        return build_operator(job.kernel, rows, rows.clone(), dtype).cost(outputs) / _PRICED_ROWS**2
-
-    by_time = most_certified_centers(job.count, columns, entry_cost, device) if has_draws(job.kernel) else 0
-    most = min(job.team.collect(by_time and min(by_time, math.isqrt(free_bytes(device) // _BYTES_PER_PAIR))))
+    by_time = _costs(job).most_centers() if has_draws(job.kernel) else 0
+    most = by_time and min(by_time, most_in_memory(job.example.device))
+    most = min(job.team.collect(most))
     return most if most >= _FEWEST_CENTERS else 0
+
+
+def _costs(job: Job) -> CertifiedCosts:
+    entry = partial(entry_cost, job.kernel, job.example)
+    return CertifiedCosts(job.count, job.outputs * job.penalties, entry, job.example.device)
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,8 @@ class _PreparedCertified(PreparedRows):
         self._damping = min(problem.dampings)
         self._sampled: SampledInverse | None = None
         self._centers: GrowingCenters | None = GrowingCenters(self.matrix)
-        self._grow(_LEADING * self._damping, _USUAL_NEED * self._damping, _FIRST_SHORTFALL)
+        self._grow(LEADING * self._damping)
+        self._leading = len(self._centers or ())
 
     @property
     def worth_keeping(self) -> bool:
@@ -95,6 +94,15 @@ class _PreparedCertified(PreparedRows):
         solution, errors = self._iterations.fit(labels, start, counted_from(len(history), callback))
         return RowFit(solution.following(history), errors)
 
+    def evidence(self) -> Evidence:
+        if self._centers is None:
+            return super().evidence()
+        return CertifiedWeights(len(self.matrix), self.matrix.intercept, self.matrix.weights)
+
+    @cached_property
+    def variances(self) -> Variances:
+        return super().variances if self._centers is None else low_rank_variances(self._alone)
+
     @cached_property
     def _iterations(self) -> PreparedRows:
         return self.solver.otherwise.prepare(self.problem)
@@ -103,52 +111,83 @@ class _PreparedCertified(PreparedRows):
         self, centers: GrowingCenters, labels: Tensor, start: Tensor | None, callback: Callback | None
     ) -> RowFit:
         """The certified fit; or the last one tried, if the callback stopped it or the centres were given up."""
-        rounds = Rounds(self.matrix, self.problem, labels, centers.basis, self._sampled)
+        rounds = Rounds(self.matrix, self.problem, labels, centers.basis, self._leading, self._sampled)
         if start is not None:
             rounds.move(self._weights_of(centers.basis, start).expand_as(rounds.beta))
         rounds.improve(_ROUGH_TOLERANCE, callback)
-        noise = ((self.matrix.weights @ rounds.errors.square()) / self.matrix.weights.sum()).sqrt() / rounds.yardstick
-        guess = _BOUND_PER_NOISE * centers.left_out * float((noise / rounds.dampings).nan_to_num(0).max())
-        bound, tol = Bound(self.matrix.team.collect(guess)[0], math.inf), _TOLERANCE
+        of_centers = self._guess(centers, float((rounds.noise / rounds.dampings).max()))
+        # The first aim is short of the last: its passes are cheaper, and its certificate shows how far there is to go.
+        aim = _FIRST_AIM if of_centers > _AIM * ALLOWED else _AIM
+        solve_aim = _SOLVE_AIM
         for _ in range(_MOST_ROUNDS):
-            if rounds.stopped:
-                return self._result(centers, rounds, None)
-            if bound.of_centers > _AIM * ALLOWED:
-                goal = centers.left_out * _AIM * ALLOWED / bound.of_centers
-                if not self._grow(goal, goal):
+            if not rounds.stopped and of_centers > aim * ALLOWED:
+                goals = (self._goal(centers, of_centers, each) for each in (aim, _AIM))
+                if not self._grow(*goals) or len(centers) == len(rounds.basis):
                     break
                 rounds.extend(centers.basis)
-            before = rounds.relative_residual
-            rounds.improve(tol, callback)
-            rounds.precise |= rounds.relative_residual > max(2 * tol, before / _LEAST_GAIN)
-            bound, self._sampled = measure(self.matrix, centers, rounds), rounds.sampled
-            if bound.total <= ALLOWED and rounds.relative_residual <= DEFAULT_TOLERANCE:
-                return self._result(centers, rounds, bound.total)
-            if bound.of_solve > ALLOWED / 3:
-                tol = min(tol, rounds.relative_residual * ALLOWED / 6 / bound.of_solve)
+            if not rounds.stopped and aim == _FIRST_AIM:
+                rounds.improve(_FIRST_TOLERANCE, callback)
+            elif not rounds.stopped:
+                self._solve(centers, rounds, solve_aim * ALLOWED, callback)
+            self._sampled = rounds.sampled
+            if rounds.stopped:
+                return self._result(centers, rounds, None)
+            of_centers, bound = Certificate(self.matrix, centers, rounds).bounds()
+            if bound <= ALLOWED and rounds.relative_residual <= DEFAULT_TOLERANCE:
+                return self._result(centers, rounds, bound)
+            if aim == _AIM and of_centers <= _AIM * ALLOWED:  # the two parts happen to add up
+                solve_aim *= _SOLVE_AIM**2
+            aim = _AIM
         self._give_up()
         return self._result(centers, rounds, None)
 
-    def _grow(self, goal: float, final_goal: float, shortfall: float = 1.0) -> bool:
-        """Until at most ``goal`` is left out. Gives the centres up as soon as ``final_goal`` looks out of reach.
+    def _solve(self, centers: GrowingCenters, rounds: Rounds, allowed: float, callback: Callback | None) -> None:
+        """Iterate until the solve's part of the bound is at most ``allowed``, or for a few rounds."""
+        tol = _TOLERANCE
+        for _ in range(_MOST_ROUNDS):
+            rounds.improve(tol, callback)
+            excess = Certificate(self.matrix, centers, rounds).bound_of_solve() / allowed
+            if rounds.stopped or (excess <= 1 and rounds.relative_residual <= DEFAULT_TOLERANCE):
+                return
+            tol = min(tol, _AIM * rounds.relative_residual / max(excess, 1))
 
-        shortfall: how many times the expected number of centres must be within reach.
+    def _guess(self, centers: GrowingCenters, noise_over_damping: float) -> float:
+        """Of the centres' bound, were the errors independent."""
+        return _BOUND_PER_NOISE * centers.missed * noise_over_damping / math.sqrt(len(self.matrix))
+
+    def _goal(self, centers: GrowingCenters, bound: float, aim: float = _AIM) -> float:
+        """What the centres may leave out for ``aim`` times the allowed bound, if they now give this ``bound``."""
+        return centers.left_out * (aim * ALLOWED / max(bound, 1e-100)) ** (1 / _BOUND_POWER)
+
+    def _grow(self, goal: float, final_goal: float | None = None) -> bool:
+        """Until at most ``goal`` is left out. Returns False, and gives the centres up, once they look too few to do.
+
+        final_goal: that of the whole fit. Until the labels are known, it is that of usual ones.
         """
         centers, most = self._centers, self.solver.most_centers
         assert centers is not None
-        count = len(centers)
-        with progress_bar("centres", unit=" centres") as bar:
-            while centers.left_out > goal:
-                grown = centers.grow(most)
-                bar.update(len(centers) - count - bar.n)
-                if len(centers) >= _SURVEY_CENTERS and shortfall * _expected_centers(centers, final_goal) > most:
+        with ExitStack() as stack:
+            bar = None
+            # A row errs by its remainder times its leverage, and both are about its remainder over the damping.
+            for _ in centers.towards(goal, math.sqrt(goal * self._damping), most):
+                if len(centers) < SURVEY_CENTERS:
+                    continue
+                needed = self._usual_need(centers, goal) if final_goal is None else centers.expected(final_goal)
+                if needed > most:
                     return self._give_up()
-                first_due = centers.outliers is None and len(centers) >= _SURVEY_CENTERS
-                if first_due or ((centers.left_out <= goal or not grown) and centers.may_overlook(final_goal / 2)):
-                    centers.survey()
-                elif not grown:  # the limit is reached, or only rounding is left
-                    break
-        return len(centers) > count or self._give_up()
+                bar = stack.enter_context(self._bar(needed)) if bar is None else bar
+                bar.update(len(centers) - bar.n)
+        return len(centers) > 0 or self._give_up()
+
+    def _usual_need(self, centers: GrowingCenters, goal: float) -> float:
+        usual = self._goal(centers, self._guess(centers, _USUAL_NOISE / self._damping))
+        return _FIRST_SHORTFALL * centers.expected(min(goal, usual))
+
+    def _bar(self, centers: float) -> Any:
+        """A progress bar that says how long a fit with so many centres takes."""
+        job = Job.of(self.problem)
+        seconds = expected_seconds(_costs(job).of_fit(centers), job.example.device, job.team.size)
+        return progress_bar("certified fit", unit=" centres", seconds=seconds)
 
     def _give_up(self) -> bool:
         self._centers = self._sampled = None
@@ -182,16 +221,3 @@ class _PreparedCertified(PreparedRows):
             bound=bound,
         )
         return RowFit(solution, rounds.errors.unflatten(1, shape))
-
-
-def _expected_centers(centers: GrowingCenters, goal: float) -> float:
-    """An optimistic guess at the number that leaves out no more than ``goal``, from the last steps."""
-    steps, (count, left_out) = centers.history[-4:], centers.history[-1]
-    if left_out <= goal or count == steps[0][0]:
-        return count
-    # The steepest of them, as rows that a survey has just found make the eigenvalues rise for a step or two.
-    pairs = [
-        (before, after) for before, after in pairwise(steps) if after[0] > before[0] and min(before[1], after[1]) > 0
-    ]
-    power = max([0.0, *(math.log(before[1] / after[1]) / math.log(after[0] / before[0]) for before, after in pairs)])
-    return count * (left_out / max(goal, 1e-300)) ** (1 / (power + _STEEPENING))

@@ -46,12 +46,10 @@ class Design:
         return design
 
     def leading(self, count: int) -> "Design":
-        """For the first ``count`` features of a triangular basis, which depend on no later centre."""
+        """For the first ``count`` features."""
         if count == len(self.basis):
             return self
-        kernel, centers, mixing = self.basis.kernel, self.basis.centers, self.basis.mixing
-        basis = Basis(kernel, centers[:count], mixing[:count, :count].clone())
-        return Design(self.problem, basis, self._backend, self._label_sums[:count])
+        return Design(self.problem, self.basis.leading(count), self._backend, self._label_sums[:count])
 
     @property
     def mean(self) -> Tensor:
@@ -98,7 +96,7 @@ class Design:
         """Phi.T W Phi v."""
         coefficients, offset, sums = self.basis.expand(v), self.mean.T @ v, torch.zeros_like(v)
         for operator, batch in self._batches(dtype):
-            sums += operator.multiply_twice(coefficients, batch.weights / self.mean_weight, offset)
+            sums += operator.multiply_twice(coefficients, batch.weights / self.mean_weight, offset).sums
         return self.basis.mix(self.team.sum(sums)) * self.mean_weight
 
     def multiply_closely(self, v: Tensor) -> Tensor:
@@ -113,7 +111,7 @@ class Design:
 
     def sample_gram(self, x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         """Phi.T W Phi on a sample that every process holds, and of which each takes a share."""
-        total, mean = self.basis.mixing.new_zeros(len(self.basis), len(self.basis)), self.mean.to(dtype)
+        total, mean = self.mean.new_zeros(len(self.basis), len(self.basis)), self.mean.to(dtype)
         own = self.team.share(len(x))
         for rows, mass in self.strips([(x[own], weights[own])]):
             total += gram(self.features(rows, dtype).sub_(mean).mul_((mass / self.mean_weight).sqrt().to(dtype)))
@@ -164,7 +162,7 @@ class Design:
 
     @cached_property
     def _label_sums(self) -> Tensor:
-        sums = self.basis.mixing.new_zeros(len(self.basis), 1 + len(self.problem.label_offset))
+        sums = self.problem.label_offset.new_zeros(len(self.basis), 1 + len(self.problem.label_offset))
         for operator, (_, y, weights) in self._batches(torch.float64):
             sums += operator.T.multiply(weights[:, None] * self.labels(y))
         return self.basis.mix(self.team.sum(sums))

@@ -10,11 +10,13 @@ from ..base import Callback
 from ..iteration import Check, IterativeSolver, System
 from ..problem import Solution
 from .design import Design
-from .preconditioner import SAMPLE_PER_FEATURE, SampledInverse, leading_count
+from .preconditioner import SampledInverse, leading_count, sample_size
 from .prepared import PreparedFeatures
 from .variances import FeatureEvidence, evidence_of
 
 _SAMPLE_GROWTH = 3
+_LEADING_SHARE = 0.5  # of the features: a start from more would save less than its own passes cost
+_LEADING_TOLERANCE = 5e-3  # the other features move the fit by about so much
 _EVIDENCE_PER_FEATURE = 64  # rows kept for variances, which scripts/benchmark_variance.py shows to be enough
 _FEWEST_EVIDENCE_ROWS = 2**14
 
@@ -22,17 +24,21 @@ _FEWEST_EVIDENCE_ROWS = 2**14
 class PreparedFeatureIterations(PreparedFeatures):
     solver: IterativeSolver
 
-    def __init__(self, solver: IterativeSolver, design: Design) -> None:
+    def __init__(self, solver: IterativeSolver, design: Design, expected_seconds: float = 0.0) -> None:
         super().__init__(solver, design)
         kept_rows = max(_FEWEST_EVIDENCE_ROWS, _EVIDENCE_PER_FEATURE * len(design.basis))
         self._system = FeatureSystem(design, solver.seed, kept_rows)
+        self._system.expected_seconds = expected_seconds
 
     @property
     def mean(self) -> Tensor:
         return self.design.mean
 
     def fit(self, design: Design, start: Tensor | None, callback: Callback | None) -> Solution:
-        start = self._weights_of(start)
+        # Coefficients of another basis are no use as a start.
+        start = design.basis.weights_of(start) if start is not None and len(start) == len(design.basis) else None
+        if start is None and callback is None and self.solver.max_iter is None:  # those count every iteration
+            start = self._on_leading_features(design)
         outcome = self.solver.iterate(self._system, design.rhs, self.problem, design.probes, start, callback)
         return outcome.onto(design.solution(outcome.solution, self.mean, 0.0, "conjugate gradients over features"))
 
@@ -47,14 +53,16 @@ class PreparedFeatureIterations(PreparedFeatures):
     def evidence(self) -> FeatureEvidence:
         return evidence_of(self.design, self._system.sampled.kept)
 
-    def _weights_of(self, coefficients: Tensor | None) -> Tensor | None:
-        """The inverse of ``basis.expand``. Coefficients of another basis are no use as a start."""
-        mixing = self.design.basis.mixing
-        if coefficients is None or len(coefficients) != len(mixing):
+    def _on_leading_features(self, design: Design) -> Tensor | None:
+        """Weights to start from, if the preconditioner's features are so few that passes over them cost little."""
+        sampled, total = self._system.sampled, len(design.basis)
+        if sampled.features > _LEADING_SHARE * total:
             return None
-        if mixing.ndim == 1:
-            return coefficients / mixing[:, None]
-        return torch.linalg.solve_triangular(mixing, coefficients, upper=True)
+        leading = design.leading(sampled.features)
+        system = FeatureSystem(leading, self.solver.seed, sampled=sampled)
+        rough = replace(self.solver, tol=max(self.solver.tol, _LEADING_TOLERANCE))
+        beta = rough.iterate(system, leading.rhs, self.problem, design.probes).solution
+        return torch.nn.functional.pad(beta, (0, 0, 0, total - len(beta)))
 
 
 class FeatureSystem(System):
@@ -69,22 +77,27 @@ class FeatureSystem(System):
         kept_rows: int = 0,
         sampled: SampledInverse | None = None,
         dtype: torch.dtype | None = None,
+        leading: int = 0,
     ) -> None:
-        """``sampled`` may be one that was made for the leading features. ``kept_rows`` is as in `SampledInverse`."""
+        """``sampled`` may be one that was made for the leading features; otherwise one is made for ``leading`` of them,
+        by default as many as seem to need it. ``kept_rows`` is as in `SampledInverse`.
+        """
         self.team = design.team
         self._design = design
         self._seed = seed
         self._kept_rows = kept_rows
-        self._dampings = design.basis.mixing.new_tensor(design.problem.dampings)
-        self._dtype = dtype or design.dtypes[0]
+        self._dampings = design.mean.new_tensor(design.problem.dampings)
+        self.dtype = dtype or design.dtypes[0]
         self._closely = False  # the last rise in precision, after float64
         if sampled is None:
-            features = leading_count(design)
-            sampled = self._sampled(features, SAMPLE_PER_FEATURE * features, design.leading(features).dtypes[1])
+            features = leading or leading_count(design)
+            sampled = self._sampled(
+                features, sample_size(features, design.problem.rows.count), design.leading(features).dtypes[1]
+            )
         self._use(sampled)
 
     def multiply(self, v: Tensor, which: Tensor) -> Tensor:
-        return self._product(v, self._dtype) + self._dampings[which] * v
+        return self._product(v, self.dtype) + self._dampings[which] * v
 
     def precondition(self, residual: Tensor, which: Tensor) -> Tensor:
         return self._solve(residual, which)
@@ -105,8 +118,8 @@ class FeatureSystem(System):
     def raise_precision(self) -> bool:
         if self._closely:
             return False
-        self._closely = self._dtype == torch.float64
-        self._dtype = torch.float64
+        self._closely = self.dtype == torch.float64
+        self.dtype = torch.float64
         return True
 
     def raise_rank(self) -> bool:

@@ -35,6 +35,8 @@ class Nystrom(FeatureSolver):
         seed: of the centres; default 0.
     """
 
+    whitened = True
+
     num_centers: int = 2000
     centers: str | Data = "uniform"
 
@@ -42,6 +44,10 @@ class Nystrom(FeatureSolver):
         super().__post_init__()
         positive_integer(self.num_centers, "num_centers")
         check_rule(self.centers)
+
+    @property
+    def feature_count(self) -> int:
+        return self.num_centers if isinstance(self.centers, str) else len(self.centers)
 
     def draw(self, problem: Problem) -> Basis:
         rows = problem.rows
@@ -51,7 +57,9 @@ class Nystrom(FeatureSolver):
             raise ValueError(
                 f"penalty is lost to rounding beside a kernel of size {level:.1e}: centre and scale x, or raise it"
             )
-        return draw_nystrom(problem.kernel, rows, problem.target, self.centers, self.num_centers, self.seed)
+        return draw_nystrom(
+            problem.kernel, rows, problem.target, self.centers, self.num_centers, self.seed, saved=False
+        )
 
     def follow(self, kernel: nn.Module, problem: Problem, x: Tensor, query: Tensor) -> LiveBasis:
         # The rule "target" draws centres from the queries too.
@@ -77,4 +85,4 @@ class Nystrom(FeatureSolver):
         return replace(self, centers=rows)
 
     def describe(self) -> str:
-        return f"Nystrom with {self.num_centers if isinstance(self.centers, str) else len(self.centers):,} centres"
+        return f"Nystrom with {self.feature_count:,} centres"

@@ -38,6 +38,10 @@ class RandomFeatures(FeatureSolver):
         super().__post_init__()
         positive_integer(self.num_features, "num_features")
 
+    @property
+    def feature_count(self) -> int:
+        return self.num_features
+
     def takes(self, kernel: nn.Module) -> bool:
         try:
             return bool(stationary_terms(kernel))

@@ -34,16 +34,15 @@ class FeatureEvidence(Evidence):
             x, weights = moments
             problem = Problem(basis.kernel, as_rows(x, torch.zeros_like(weights), weights), (), self.intercept)
             moments, _ = normal_equations(Design(problem, basis), torch.float64)
-        return _FeatureVariances(basis, moments, dampings, self.intercept / self.total_weight)
+        return FeatureVariances(basis, moments, dampings, self.intercept / self.total_weight)
 
 
 def evidence_of(design: Design, summary: Moments | tuple[Tensor, Tensor]) -> FeatureEvidence:
-    rows, mixing = design.problem.rows, design.basis.mixing
-    amplitudes = mixing if mixing.ndim == 1 else None
+    rows, amplitudes = design.problem.rows, None if design.basis.triangular else design.basis.mixing
     return FeatureEvidence(rows.count, design.problem.intercept, rows.total_weight, amplitudes, summary)
 
 
-class _FeatureVariances(Variances):
+class FeatureVariances(Variances):
     def __init__(self, basis: Basis, moments: Moments, dampings: list[float], mean_variance: float) -> None:
         super().__init__(len(basis))
         self._basis = basis
@@ -56,7 +55,7 @@ class _FeatureVariances(Variances):
         basis = self._basis
         features = basis(x) if x.requires_grad else basis.block(x, torch.float64).T
         variances = self._dampings * (self._inverse.quadratic_forms(features - self._mean.T) + self._mean_variance)
-        if basis.mixing.ndim == 1:
+        if not basis.triangular:
             return variances
         # Nyström features fade far from the centres, where a variance must return to k(z, z).
         return variances + (diagonal(basis.kernel, x) - features.square().sum(1)).clamp_min(0)[:, None]
