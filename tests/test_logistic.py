@@ -76,6 +76,18 @@ def test_nystrom_reaches_the_optimum_over_its_centres(method, classes, intercept
     assert_close(model.fit(x.astype(np.float32), y, weights).predict_proba(query), expected)
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_large_fit_starts_on_its_leading_features_and_reaches_the_same_optimum(classes, device, monkeypatch):
+    x, y, weights, query = data(classes, n=600)
+    model = cs.KernelLogistic(RBF(), 1e-5, Nystrom(centers=x[:40]))
+    steps = model.fit(x, y, weights).solution.iterations
+    monkeypatch.setattr(logistic_model, "_FEWEST_FEATURES", 10)
+    monkeypatch.setattr(logistic_model, "_LEADING_SHARE", 0.6)
+    model.fit(x, y, weights, device=device)
+    assert_close(model.predict_proba(query), optimum(reference.rbf(), x, y, weights, query, 1e-5, centers=x[:40]))
+    assert model.solution.iterations < steps
+
+
 def test_random_features_reach_the_optimum_over_their_features():
     x, y, weights, query = data(3)
     waves = cs.features.RandomFourier(RBF(), 30).fit(x, weights).transform

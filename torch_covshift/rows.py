@@ -140,7 +140,7 @@ def as_rows(
     device = batch.x.device if device is None else torch.empty(0, device=device).device
     resident = in_memory and device == batch.x.device
     return Rows(
-        read=(lambda: _slices(batch)) if in_memory and not resident else read,
+        read=(lambda: map(Batch._make, _slices(batch))) if in_memory and not resident else read,
         resident=resident,
         count=sum(counts),
         first=sum(counts[: team.process]),

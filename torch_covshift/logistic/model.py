@@ -17,12 +17,18 @@ from ..rows import Rows, as_rows
 from ..runtime.precision import full_precision
 from ..solvers import Exact, Job, Problem, Solution, Solver, choose
 from ..solvers.iteration import DEFAULT_TOLERANCE, IterativeSolver
+from ..solvers.primal.base import FeatureSolver
 from ..state import saved_as
 from .loss import LogLoss, probabilities
-from .newton import minimise
-from .spaces import space_of
+from .newton import Descent, minimise
+from .spaces import reweighted, space_of
 
 _MOST_STEPS = 2000  # two classes take about 10, and many classes at a tiny penalty a few hundred
+# For the start on the leading features, as timed by scripts/benchmark_logistic.py.
+_FEWEST_FEATURES, _FEWEST_ROWS_PER_FEATURE = 500, 10
+_LEADING_SHARE = 0.2
+_LEADING_TOLERANCE = 0.1  # the other features move the scores by about so much
+_MOST_LEADING_STEPS = 20
 
 
 @saved_as("LogisticFit")
@@ -124,14 +130,37 @@ class KernelLogistic(KernelModel):
         # A certificate holds for one set of labels and weights, and these change with every step.
         solver = choose(Exact(low_rank=False) if self.solver in (None, Exact()) else self.solver, Job.of(problem))
         tol, limit = (solver.tol, solver.max_iter) if isinstance(solver, IterativeSolver) else (DEFAULT_TOLERANCE, None)
-        space = space_of(solver, problem, loss.curvatures(intercepts.expand(problem.rows.count, -1)))
-        solution = minimise(space, loss, intercepts, tol, limit or _MOST_STEPS)
+        scores, coarse = intercepts.expand(problem.rows.count, -1), None
+        if isinstance(solver, FeatureSolver) and limit is None:  # a limit counts every step
+            problem = replace(problem, basis=solver.draw(reweighted(problem, loss.curvatures(scores)[:, 0])))
+            coarse = _on_leading_features(solver, problem, loss, intercepts, tol)
+        space = space_of(solver, problem, loss.curvatures(coarse.scores if coarse else scores))
+        start = coarse or Descent(space.constant(intercepts), scores)
+        point, _, history = minimise(space, loss, start, tol, limit or _MOST_STEPS)
+        progress: dict[str, Any] = {"residual": history[-1], "iterations": len(history), "history": history}
+        solution = replace(space.expansion(point), converged=history[-1] <= tol, **progress)
         if not solution.converged:
             message = f"the scores still move by {solution.residual:.1e} after {solution.iterations} Newton steps"
             if solution.iterations != limit:
                 raise ConvergenceError(f"{message}, for tol={tol:g}: raise the penalty")
             warnings.warn(f"{message}, for tol={tol:g}: the fit has not converged", ConvergenceWarning, stacklevel=2)
         return replace(solution, method="Newton steps")
+
+
+def _on_leading_features(
+    solver: FeatureSolver, problem: Problem, loss: LogLoss, intercepts: Tensor, tol: float
+) -> Descent | None:
+    """A start for a large fit. The first steps change the curvatures most, and on few features they cost little."""
+    assert problem.basis is not None
+    total, count = len(problem.basis), problem.rows.count
+    if total < _FEWEST_FEATURES or count < _FEWEST_ROWS_PER_FEATURE * total:
+        return None
+    leading, scores = round(_LEADING_SHARE * total), intercepts.expand(count, -1)
+    problem = replace(problem, basis=problem.basis.leading(leading))
+    space = space_of(replace(solver, method="cg"), problem, loss.curvatures(scores))
+    start = Descent(space.constant(intercepts), scores)
+    point, scores, _ = minimise(space, loss, start, max(tol, _LEADING_TOLERANCE), _MOST_LEADING_STEPS)
+    return Descent(torch.cat([point[:-1], point.new_zeros(total - leading, point.shape[1]), point[-1:]]), scores)
 
 
 def _numbered_rows(reader: ClassReader, x: Data, y: Data, weights: Data, device: torch.device | str | None) -> Rows:

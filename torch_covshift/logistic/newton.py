@@ -6,12 +6,11 @@ classes, is learned from the last steps, as in L-BFGS (Nocedal and Wright, Numer
 """
 
 from collections import deque
-from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..runtime.progress import progress_bar
-from ..solvers import Solution
 from .loss import LogLoss
 from .spaces import Space
 
@@ -24,10 +23,15 @@ _MOST_LINE_POINTS = 60
 _LONGEST_STEP = 4  # in Newton steps: the error of an inexact solve grows with it
 
 
-def minimise(space: Space, loss: LogLoss, intercepts: Tensor, tol: float, most_steps: int) -> Solution:
-    """From f = 0 and ``intercepts`` (1, k), until a step is at most ``tol`` by `_size`, or after ``most_steps``."""
-    point = space.constant(intercepts)
-    scores = intercepts.expand(space.problem.rows.count, -1)
+class Descent(NamedTuple):
+    point: Tensor
+    scores: Tensor  # (n, k): the point's
+    history: tuple[float, ...] = ()  # the `_size` of each step that led there
+
+
+def minimise(space: Space, loss: LogLoss, start: Descent, tol: float, most_steps: int) -> Descent:
+    """Until a step is at most ``tol`` by `_size`, or after ``most_steps``."""
+    point, scores, _ = start
     gradient = space.gradient(point, loss.slopes(scores))
     memory = _Memory(space)
     history: list[float] = []
@@ -52,8 +56,7 @@ def minimise(space: Space, loss: LogLoss, intercepts: Tensor, tol: float, most_s
                 break
             before, gradient = gradient, space.gradient(point, loss.slopes(scores))
             memory.learn(length * step, gradient - before)
-    progress = {"residual": history[-1], "iterations": len(history), "history": tuple(history)}
-    return replace(space.expansion(point), converged=history[-1] <= tol, **progress)  # type: ignore[arg-type]
+    return Descent(point, scores, tuple(history))
 
 
 class _Memory:
