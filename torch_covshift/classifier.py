@@ -59,7 +59,17 @@ class ShiftClassifier(ShiftModel[ClassifierFit]):
     @full_precision()
     @torch.inference_mode(False)
     @torch.no_grad()
-    def fit(self, x: Data, y: Data, x_target: Data = None, weights: Data = None, groups: Data = None) -> Self:
+    def fit(
+        self,
+        x: Data,
+        y: Data,
+        x_target: Data = None,
+        weights: Data = None,
+        groups: Data = None,
+        *,
+        target_weights: Data = None,
+        target_groups: Data = None,
+    ) -> Self:
         """Fit the labelled source for the unlabelled target.
 
         Args:
@@ -68,9 +78,12 @@ class ShiftClassifier(ShiftModel[ClassifierFit]):
             x_target: (m, d) rows; by default the target is like the source.
             weights: (n,) survey weights on any scale; by default ones.
             groups: (n,) labels of units that are held out whole; by default they are inferred.
+            target_weights: (m,) survey weights of the target's rows, on any scale; by default ones.
+            target_groups: (m,) labels of the target's units; by default they are inferred.
         """
         require_same_order(x, y, weights, groups)
-        tables, reader = Tables.read(x, x_target, weights, groups), ClassReader()
+        tables = Tables.read(x, x_target, weights, groups).with_target_design(target_weights, target_groups)
+        reader = ClassReader()
         codes = torch.from_numpy(reader.read(y)).to(tables.cells.device)
         require_same_length(tables.cells, codes, "y")
         classes, codes = reader.sorted(codes, tables.weights)

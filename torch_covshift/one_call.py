@@ -29,7 +29,7 @@ from .search.effects import column_effects, doubt_of_new_levels
 from .search.ensemble import Ensemble
 from .search.families import example_kernel
 from .search.features import KernelFeatures
-from .search.means import TargetMean, doubly_robust_mean
+from .search.means import TargetMean, target_mean
 from .search.regression import WEIGHTINGS, Findings, Search, Settings
 from .search.shift import RatioFunction, Shift, ShiftEstimator, ratios_at
 from .selection.validation import holdout_order, require_groups
@@ -181,7 +181,7 @@ class ShiftModel(Model[Fit]):
             solver = solver.with_rows(features(tables.schema(solver.given_rows, "centers").to(labels.device)))
         kernel = None if kernel is None else own_copy(kernel)
 
-        target = None if tables.target_cells is None else features(tables.target_cells)
+        target = None if tables.target_cells is None else features(tables.present_cells())
         search = Search(
             source, target, features, Settings(kernel, self.weighting, penalty, solver, self.seed, measurements)
         )
@@ -206,16 +206,18 @@ class ShiftModel(Model[Fit]):
         doubts = doubt_of_new_levels(effects, held.errors.square().mean(0).sqrt(), schema)
         mean, share_infinite, unseen = None, None, None
         if tables.target_cells is not None and search.target is not None and shift.target_groups is not None:
-            some = holdout_order(len(search.target), self.seed, labels.device)[:MOST_MEAN_ROWS]
+            present, weights = tables.present_target()
+            order = holdout_order(len(present), self.seed, labels.device)[:MOST_MEAN_ROWS]
+            some = present[order]
             rows, ratios = (
-                search.target[some],
+                search.target[order],
                 ratios_at(shift.ratio, tables.x_target, tables.target_cells, schema.numeric),
             )
             infinite = outweighed(held.ratios, ratios[some]) | found.ensemble.is_unbounded(rows)
-            share_infinite = float(infinite.double().mean())
-            unseen = features.encoding.unseen(tables.target_cells[some]).double().mean(0)
-            target = Sample.of(predict(rows), torch.ones_like(ratios[some]), shift.target_groups[some])
-            mean = doubly_robust_mean(target, held, labels[held.rows] - found.predictions, not shift.poor_overlap)
+            target = Sample.of(rows, weights[order], shift.target_groups[order])
+            share_infinite = float(target.mean(infinite.double()))
+            unseen = target.mean(features.encoding.unseen(tables.target_cells[some]).double())
+            mean = target_mean(search, shift, found, labels, target, predict(rows))
         predictions = torch.full_like(labels, torch.nan).index_copy_(0, held.rows, found.predictions)
         return {
             "ensemble": found.ensemble,

@@ -52,7 +52,17 @@ class ShiftRegressor(ShiftModel[ShiftFit]):
     @full_precision()
     @torch.inference_mode(False)
     @torch.no_grad()
-    def fit(self, x: Data, y: Data, x_target: Data = None, weights: Data = None, groups: Data = None) -> Self:
+    def fit(
+        self,
+        x: Data,
+        y: Data,
+        x_target: Data = None,
+        weights: Data = None,
+        groups: Data = None,
+        *,
+        target_weights: Data = None,
+        target_groups: Data = None,
+    ) -> Self:
         """Fit the labelled source for the unlabelled target.
 
         Args:
@@ -62,9 +72,11 @@ class ShiftRegressor(ShiftModel[ShiftFit]):
             weights: (n,) survey weights on any scale, for the fit, the ratio and the intervals; by default ones.
             groups: (n,) labels of any type for units such as persons, which are then held out whole. By default
                 they are inferred, if source rows lie nearer to each other than target rows lie to them.
+            target_weights: (m,) survey weights of the target's rows, on any scale; by default ones.
+            target_groups: (m,) labels of the target's units; by default they are inferred.
         """
         require_same_order(x, y, weights, groups)
-        tables = Tables.read(x, x_target, weights, groups)
+        tables = Tables.read(x, x_target, weights, groups).with_target_design(target_weights, target_groups)
         labels = as_labels(y, tables.cells).detach()
         search, shift = self._begin(tables, labels.reshape(len(labels), -1), self.penalty, measurements=True)
         found = search.run(shift)

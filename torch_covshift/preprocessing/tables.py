@@ -1,12 +1,12 @@
 """A source and a target as the user gave them, read and checked once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
-from ..inputs import Data, as_groups, as_weights
+from ..inputs import Data, as_groups, as_weights, require_same_order
 from .schema import Schema
 
 
@@ -19,6 +19,8 @@ class Tables:
     target_cells: Tensor | None  # (m, d), on the same device
     weights: Tensor  # (N,)
     groups: Tensor | None  # (N,) codes, if any were given
+    target_weights: Tensor | None = None  # (m,), likewise
+    target_groups: Tensor | None = None  # (m,) codes, likewise
 
     @classmethod
     def read(
@@ -49,3 +51,28 @@ class Tables:
         if target is not None and len(target) == 0:
             raise ValueError(f"{target_name} has no rows")
         return cls(x, x_target, schema, cells, target, mass, None if groups is None else as_groups(groups, cells))
+
+    def with_target_design(self, weights: Data, groups: Data) -> Self:
+        """With the target's survey weights (m,) and groups (m,), either of which may be None."""
+        if weights is None and groups is None:
+            return self
+        if self.target_cells is None:
+            raise ValueError("target_weights and target_groups need x_target")
+        require_same_order(self.x_target, weights, groups)
+        mass = as_weights(weights, self.target_cells, "target_weights").detach()
+        if not mass.any():
+            raise ValueError("target_weights are all zero")
+        codes = None if groups is None else as_groups(groups, self.target_cells, "target_groups")
+        return replace(self, target_weights=mass, target_groups=codes)
+
+    def present_target(self) -> tuple[Tensor, Tensor]:
+        """The numbers of the target rows whose weight is not 0, and their weights."""
+        assert self.target_cells is not None
+        weights = as_weights(self.target_weights, self.target_cells)
+        rows = weights.nonzero()[:, 0]
+        return rows, weights[rows]
+
+    def present_cells(self) -> Tensor:
+        """The cells of those rows."""
+        assert self.target_cells is not None
+        return self.target_cells if self.target_weights is None else self.target_cells[self.target_weights > 0]

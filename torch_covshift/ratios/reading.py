@@ -78,6 +78,7 @@ def read_cells(
     groups: Tensor | None = None,
     ignored: Tensor | Sequence[bool] | None = None,
     target_groups: Tensor | None = None,
+    target_weights: Tensor | None = None,
 ) -> Reading:
     """Merge copies, find clusters and make features, for tables that are already read and checked.
 
@@ -89,6 +90,7 @@ def read_cells(
         groups: (n,) codes; by default they are looked for.
         ignored: (d,) bool, the columns that take no part besides those that the schema leaves out; by default none.
         target_groups: (m,) codes, likewise.
+        target_weights: (m,) positive; ones by default.
     """
     skipped = [False] * len(schema.columns) if ignored is None else map(bool, ignored)
     used = tuple(column.used and not skip for column, skip in zip(schema.columns, skipped))
@@ -101,7 +103,7 @@ def read_cells(
     first = first if weights.all() else first.take(weights > 0)
     new_gaps = (z.isnan().any(0) & ~first.rows.isnan().any(0)).tolist()
     blurred = [j for j, each in enumerate(columns) if new_gaps[j] or (each.has_levels and (z[:, j] == UNSEEN).any())]
-    first, second, places = without_copies(first, Sample.of(z, as_weights(None, z), target_groups), blurred)
+    first, second, places = without_copies(first, Sample.of(z, as_weights(target_weights, z), target_groups), blurred)
     cells = first.rows, second.rows
     features = None
     tallies: dict[int, Tally] = {}

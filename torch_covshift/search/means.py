@@ -8,10 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..grouping import numbered
 from ..intervals import check_coverage
 from ..ratios.samples import Sample
+from ..selection.validation import group_sums
 from ..state import saved_as
-from .calibration import HeldOut, effective_groups, student
+from .calibration import student
+from .regression import Findings, Search
+from .shift import Shift
+
+_MOST_BALANCED = 64  # features, those with the widest gaps
+# A wide prior for the line in the features that the fit has missed: its variance, over that of the noise.
+_MISSED_SIGNAL = 10.0
 
 
 @saved_as("TargetMean")
@@ -21,7 +29,8 @@ class TargetMean:
 
     Attributes:
         value: a float for one output, and else an array with one value for each output or class.
-        standard_error: likewise. It is infinite if the overlap is poor, as ``value`` is then an extrapolation.
+        standard_error: likewise. It allows for being an estimate, so that 1.645 of it to each side are the 90%
+            interval. It is infinite if the overlap is poor, as ``value`` is then an extrapolation.
         freedom: the degrees of freedom behind the standard error.
     """
 
@@ -40,7 +49,7 @@ class TargetMean:
         Args:
             coverage: the chance that it holds the true mean; default 0.9.
         """
-        radius = self.standard_error * student(self.freedom, check_coverage(coverage))
+        radius = self.standard_error / _widening(self.freedom) * student(self.freedom, check_coverage(coverage))
         return self.value - radius, self.value + radius
 
     def __repr__(self) -> str:
@@ -50,16 +59,91 @@ class TargetMean:
         return f"TargetMean({value} +- {error})"
 
 
-def doubly_robust_mean(target: Sample, held: HeldOut, residuals: Tensor, covered: bool) -> TargetMean:
-    """From the predictions (m, k) that are the rows of ``target``, and the residuals (h, k) of the held-out rows."""
-    if not held.mass.any():
-        return TargetMean(target.mean(target.rows).cpu().numpy(), np.full(residuals.shape[1], math.inf), 1.0)
-    source = Sample.of(residuals, held.mass, held.groups[held.rows])
-    value = target.mean(target.rows) + source.mean(residuals)
-    # The errors are the residuals, raised by as much as learning the kernel has flattered them.
-    parts = torch.stack([source.variance_of_mean(held.errors), target.variance_of_mean(target.rows)])
-    # Welch and Satterthwaite's degrees of freedom, with each sample worth its effective number of groups.
-    counts = parts.new_tensor([max(1.0, effective_groups(each.weights, each.codes) - 1) for each in (source, target)])
-    freedom = (parts.sum(0).square() / (parts.square() / counts[:, None]).sum(0)).nan_to_num(1).min()
-    errors = parts.sum(0).sqrt() if covered else torch.full_like(value, math.inf)
-    return TargetMean(value.cpu().numpy(), errors.cpu().numpy(), float(freedom))
+def target_mean(
+    search: Search, shift: Shift, found: Findings, labels: Tensor, target: Sample, predictions: Tensor
+) -> TargetMean:
+    """For the search's ``labels`` (n, k). The rows (m, p) of ``target`` are features, with ``predictions`` (m, k)."""
+    held, value = found.held, target.mean(predictions)
+    residuals, freedom = labels[held.rows] - found.predictions, 1.0
+    errors = torch.full_like(value, math.inf)
+    if held.mass.any():
+        shares = held.mass / held.mass.sum()
+        weights = shares if shift.poor_overlap else balanced(shares, *_features(search, shift, held.rows, target))
+        value = value + weights @ residuals
+        if not shift.poor_overlap:
+            groups, expected = numbered(held.groups[held.rows]), _expected_squares(search, found, shares)
+            source_part = variance_of_sum(residuals - shares @ residuals, expected, weights, shares, groups)
+            parts = torch.stack([source_part, target.variance_of_mean(predictions)])
+            counts = parts.new_tensor([_freedom(weights, groups), _freedom(target.weights, target.codes)])
+            # Welch and Satterthwaite's degrees of freedom for a sum of two variances.
+            freedom = float((parts.sum(0).square() / (parts.square() / counts[:, None]).sum(0)).nan_to_num(1e9).min())
+            errors = parts.sum(0).sqrt() * _widening(freedom)
+    if search.settings.measurements:
+        value = found.ensemble.limited(value)
+    else:
+        value = value.clamp_min(0) / value.clamp_min(0).sum()
+    return TargetMean(value.cpu().numpy(), errors.cpu().numpy(), freedom)
+
+
+def balanced(shares: Tensor, x: Tensor, goal: Tensor) -> Tensor:
+    """Weights (h,) near ``shares`` that add up to 1 and nearly give scaled features x (h, p) the means ``goal`` (p,).
+
+    These are the weights of a ridge regression on x, evaluated at the goal. An estimated ratio is shrunk, and so is
+    the fit, which leaves a bias along any feature that is still out of balance.
+    """
+    means = shares @ x
+    chosen = (goal - means).abs().topk(min(_MOST_BALANCED, len(goal))).indices
+    centred, gaps = x[:, chosen] - means[chosen], (goal - means)[chosen]
+    covariance = centred.T @ (shares[:, None] * centred)
+    covariance.diagonal().add_(len(goal) * shares.square().sum() / _MISSED_SIGNAL)
+    return shares * (1 + centred @ torch.linalg.solve(covariance, gaps))
+
+
+def variance_of_sum(residuals: Tensor, expected: Tensor, weights: Tensor, shares: Tensor, groups: Tensor) -> Tensor:
+    """(k,) for weights @ residuals (h, k): the mean of the jackknife's estimate and one from ``expected`` squares.
+
+    The first alone is too small just when the few heavy rows happen to have small residuals. The residuals were
+    centred with ``shares`` (h,), and ``groups`` (h,) are codes.
+    """
+
+    def between(values: Tensor) -> Tensor:
+        """(groups, k): the sum of the products of different rows."""
+        return group_sums(values, groups).square() - group_sums(values.square(), groups)
+
+    sizes = expected.sqrt()
+    correlation = (between(residuals).sum(0) / between(sizes).sum(0)).nan_to_num(0).clamp(0, 1)
+    sizes = weights[:, None] * sizes
+    modelled = group_sums(sizes.square(), groups) + correlation * between(sizes)
+    seen = group_sums(weights[:, None] * residuals, groups).square()
+    return (1 - group_sums(shares, groups)).clamp_min(1e-6) ** -2 @ (seen + modelled) / 2
+
+
+def _features(search: Search, shift: Shift, rows: Tensor, target: Sample) -> tuple[Tensor, Tensor]:
+    """Those that the ratio may use: scaled, at these source rows, and as the target's means."""
+    features, scaling = search.features, search.scaling
+    used = ~((shift.idle | shift.ignored)[features.owners] | features.have_role("code"))
+    used = used if scaling.kept is None else used[scaling.kept]
+    x, goal = search.first.source.x[rows][:, used], target.mean(scaling(target.rows))[used]
+    if search.settings.kernel is None:
+        return x, goal
+    gain = x.std(0).reciprocal().nan_to_num(0, 0)  # a user's kernel may keep the features' own units
+    return x * gain, goal * gain
+
+
+def _expected_squares(search: Search, found: Findings, shares: Tensor) -> Tensor:
+    """(h, k), of the held-out residuals."""
+    if not search.settings.measurements:
+        return found.predictions * (1 - found.predictions)
+    noise = found.ensemble.noise(search.first.source.x[found.held.rows])
+    return torch.outer(noise / (shares @ noise), shares @ found.held.errors.square())
+
+
+def _freedom(weights: Tensor, groups: Tensor) -> float:
+    """Of a variance that is a sum over groups, whose terms go with the squares of the groups' weights."""
+    squares = group_sums(weights, groups).square()
+    return max(1.0, float(squares.sum().square() / squares.square().sum()) - 1)
+
+
+def _widening(freedom: float) -> float:
+    """The half-width of Student's 90% interval over that of the normal one."""
+    return student(freedom) / student(math.inf)

@@ -27,7 +27,7 @@ class Shift:
     names: tuple[str, ...]  # of all d columns
     ignored: Tensor  # (d,) bool: the columns that the user left out
     idle: Tensor  # (d,) bool: those left out because they lack overlap and the fit hardly uses them
-    target_groups: Tensor | None = None  # (m,) codes, equal for target rows that are copies or seem to be one unit
+    target_groups: Tensor | None = None  # codes of the target rows with any weight, equal for copies and in a unit
 
     @property
     def truncated(self) -> Tensor:
@@ -100,7 +100,12 @@ class ShiftEstimator:
     def _read(self, idle: Tensor, groups: Tensor | None) -> Reading:
         tables = self.tables
         assert tables.target_cells is not None
-        return read_cells(tables.schema, tables.cells, tables.target_cells, tables.weights, groups, idle | self.ignored)
+        rows, weights = tables.present_target()
+        target = tables.present_cells()
+        codes = None if tables.target_groups is None else tables.target_groups[rows]
+        return read_cells(
+            tables.schema, tables.cells, target, tables.weights, groups, idle | self.ignored, codes, weights
+        )
 
 
 def _diagnosed(shift: Shift, reading: Reading) -> Shift:
