@@ -117,7 +117,7 @@ def test_forced_solvers(solver):
     ],
 )
 def test_each_side_of_each_size_threshold(count, weighting, leave_one_out, solver, monkeypatch):
-    sizes = Sizes(leave_one_out_rows=200, stored_rows=249, exact_rows=250, centres=60, patch_rows=40)
+    sizes = Sizes(leave_one_out_rows=200, stored_rows=249, exact_rows=250, centres=60, patch_rows=40, patch_centres=30)
     monkeypatch.setattr("torch_covshift.search.regression.sizes_for", lambda device: sizes)
     x, y, z = curved(4, count)
     model = cs.ShiftRegressor(weighting=weighting).fit(x, y, z)

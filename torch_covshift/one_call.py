@@ -211,7 +211,7 @@ class ShiftModel(Model[Fit]):
             some = present[order]
             rows, ratios = (
                 search.target[order],
-                ratios_at(shift.ratio, tables.x_target, tables.target_cells, schema.numeric),
+                ratios_at(shift.ratio, tables.x_target, tables.target_cells, schema),
             )
             infinite = outweighed(held.ratios, ratios[some]) | found.ensemble.is_unbounded(rows)
             target = Sample.of(rows, weights[order], shift.target_groups[order])
@@ -243,7 +243,7 @@ class ShiftModel(Model[Fit]):
 
     def _queries(self, x: Data) -> Queries:
         table, cells = self.state.table, self._cells(x)
-        ratios = ratios_at(self._ratio(), x, cells, table is None or table.schema.numeric)
+        ratios = ratios_at(self._ratio(), x, cells, None if table is None else table.schema)
         if table is None:
             return Queries(cells, ratios, torch.zeros_like(ratios), torch.zeros_like(ratios, dtype=torch.bool))
         new = table.features.encoding.unseen(cells)

@@ -73,7 +73,8 @@ def has_copies(x: Tensor, y: Tensor) -> bool:
 
     With few values of each, rows are equal by chance. Those are separate observations, and all of them count.
     """
-    keys = torch.stack([fingerprints(x), fingerprints(y), fingerprints(torch.cat([x, y], 1))])
+    features, labels = fingerprints(x), fingerprints(y)
+    keys = torch.stack([features, labels, 3 * features + labels])
     values, counts = keys[1].unique(return_counts=True)
     # A label that most rows have, such as 0, would hide what the other rows show.
     return _agree_too_often(*keys) or _agree_too_often(*keys[:, keys[1] != values[counts.argmax()]])

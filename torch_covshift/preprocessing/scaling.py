@@ -12,7 +12,8 @@ from ..state import saved_as
 def column_spread(values: Tensor) -> Tensor:
     """The standard deviation of each column, which is exactly 0 for a constant one and never overflows."""
     span = values.amax(0) - values.amin(0)
-    return span * ((values - values[0]) / span.where(span > 0, 1)).std(0, correction=0)
+    shares = (values - values[0]).div_(span.where(span > 0, 1))
+    return span * shares.sub_(shares.mean(0)).square_().mean(0).sqrt()  # `std` is slow along the rows
 
 
 @saved_as("Scaling")

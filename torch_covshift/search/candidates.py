@@ -71,11 +71,12 @@ class Candidate:
         """Weights win if they lower the estimated target risk by enough standard errors."""
         proof = _PROOF_FOR_FLEXIBLE_KERNEL if self.learned.flexible else _PROOF_FOR_OWN_KERNEL
         plain = self._unweighted.residuals[self._factors(False).index(1.0)]
-        weighted = [self._try(exponent, [1.0]).residuals[0] for exponent in _EXPONENTS]
+        exponents = _EXPONENTS[:1] if self.bench.in_patches else _EXPONENTS  # each costs a whole fit there
+        weighted = [self._try(exponent, [1.0]).residuals[0] for exponent in exponents]
         gains, errors = self._gains(torch.stack(weighted), plain)
         proven, best = bool((gains > proof * errors).any()), int(gains.argmax())
         risk = float(target_risk(plain, self.held_mass)) or 1.0
-        return Weighting("auto", _EXPONENTS[best] * proven, float(gains[best]) / risk, float(errors[best]) / risk)
+        return Weighting("auto", exponents[best] * proven, float(gains[best]) / risk, float(errors[best]) / risk)
 
     def fit(self, exponent: float, doubly_robust: bool) -> tuple[Member, Tensor]:
         """The member at its best penalty, and its held-out residuals in the labels' units."""

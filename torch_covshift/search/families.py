@@ -25,11 +25,13 @@ _MOST_MIXED_FEATURES = 64  # a full metric has the square of this many parameter
 _FEWEST_MIXED_AXES = 4  # along which the levels of categories can learn to be alike
 _LEVEL_VARIANCE = 0.03  # at the start, of the labels' variance
 _LEVEL_GAIN = 3.0  # makes the effects of a category's levels about as large as the curve of a number
-_SCREENED_ROWS = 4000
+_EVENING = 0.7  # beside additive curves, a kernel does better on skewed numbers if it sees them almost by rank
+_SCREENED_ROWS = 2000
 _COUNTED_ROWS, _DENSE = 200, 0.15  # a dense feature has distinct values in this share of so many rows
 _STANDING_OUT = 20.0  # the largest of 10,000 squared normal values is about 17 times their mean
 _UNEVEN_SPREADS = 0.15  # the deviation of their logarithms
-_EMBEDDING_STEPS = 12  # a few parameters, from a good start
+_EMBEDDING_REACH = 1.5  # median distances
+_EMBEDDING_STEPS = 8  # a few parameters, from a good start
 _UNITLESS = (RBF, Matern, RationalQuadratic, Linear, Polynomial, Scaled, Sum, Product, nn.ModuleList)
 
 
@@ -75,10 +77,10 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
     ties = None if layout.units == width else layout.ties
     reach, gain = 1.35 * math.sqrt(layout.units), math.exp(-1) / math.sqrt(layout.units)
 
-    def with_trend(kernel: nn.Module, *transforms: nn.Module, trend: float = 0.35, levels: float = 1.0) -> nn.Module:
+    def with_trend(kernel: nn.Module, *transforms: nn.Module, trend: float = 0.35, additive: bool = False) -> nn.Module:
         slopes = Rescale(rows, trend * gain, ties)
-        slopes.log_gains.data[layout.numbers :] = math.log(levels)
-        warps = [MonotoneWarp(numbers)] if layout.numbers else []
+        slopes.log_gains.data[layout.numbers :] = math.log(_LEVEL_GAIN) * additive
+        warps = [MonotoneWarp(numbers, evening=_EVENING * additive)] if layout.numbers else []
         return Warped(kernel, nn.Sequential(*warps, *transforms)) + Warped(Linear(), slopes)
 
     def matern(nu: float, lengthscale: float) -> Matern:
@@ -92,7 +94,7 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
             return Rescale(rows, 1 / reach, ties)
         return Metric(rows, reach, ties, min(width, max(layout.numbers, _FEWEST_MIXED_AXES)))
 
-    additive = with_trend(two_scales(reach), *([] if ties is None else [Rescale(rows, 1.0, ties)]), levels=_LEVEL_GAIN)
+    additive = with_trend(two_scales(reach), *([] if ties is None else [Rescale(rows, 1.0, ties)]), additive=True)
     if layout.numbers:
         additive = additive + Warped(Linear(), Ramps(numbers, ramp_pieces(layout), 2.5 * gain))
     starts = {
@@ -125,8 +127,8 @@ def embedding_families(x: Tensor, layout: Layout) -> list[Family]:
             # Each of the other columns starts as weighty as a tenth of the embedding.
             transforms.append(Rescale(rows, 1.0, (layout.ties - layout.numbers + 1).clamp_min(0)))
             transforms[1].log_gains.data[1:] = math.log(layout.numbers / 10) / 2
-        kernel = Warped(RBF(distance), nn.Sequential(*transforms))
-        families.append(Family(f"RBF on the {name}", with_levels(kernel, x, layout), isotropic=True))
+        kernel = Warped(Matern(1.5, _EMBEDDING_REACH * distance), nn.Sequential(*transforms))
+        families.append(Family(f"Matern 3/2 on the {name}", with_levels(kernel, x, layout), isotropic=True))
     return families
 
 
@@ -145,15 +147,17 @@ def holds_an_embedding(x: Tensor) -> bool:
 
 
 def prominence(x: Tensor, y: Tensor) -> Tensor:
-    """(d,): n r^2 between labels (n, k) and each feature of x (n, d), plus that of its square; about 2 by chance."""
+    """(d,): n r^2 of labels (n, k) with each feature of scaled rows (n, d), plus with its square; about 2 by chance."""
 
     def tamed(values: Tensor) -> Tensor:
-        values = label_link(values)(values).clamp(-3, 3)  # or one row that is far out in both would pass for evidence
-        return label_link(values)(values)
+        values = (values - values.mean(0)).float()
+        limits = 3 * values.square().mean(0).sqrt()  # or one row that is far out in both would pass for evidence
+        values = values.clamp_(-limits, limits)
+        return nn.functional.normalize(values.sub_(values.mean(0)), dim=0)
 
-    step = max(1, len(x) // _SCREENED_ROWS)
-    x, labels = x[::step], tamed(y[::step])
-    return torch.stack([tamed(part).T @ labels for part in (x, x.square())]).square().mean(2).sum(0) / len(x)
+    step = math.ceil(len(x) / _SCREENED_ROWS)
+    x, labels = x[::step], tamed(label_link(y)(y)[::step])
+    return torch.stack([tamed(part).T @ labels for part in (x, x.square())]).square().mean(2).sum(0) * len(x)
 
 
 def some_stand_out(prominences: Tensor) -> bool:

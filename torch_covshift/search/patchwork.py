@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from ..kernels import Sum
 from ..kernels.base import is_plain, terms
 from ..kernels.levels import SameLevel
-from ..kernels.pairs import Pairs
+from ..kernels.pairs import Pairs, diagonal
 from ..kernels.tree import ColumnRange
-from ..linalg.blas import gram, lower_inverse, lower_matmul, matmul, matmul_lower
+from ..linalg.blas import lower_inverse, lower_matmul, matmul
 from ..linalg.cholesky import factor_with_jitter
 from ..operators import build_operator
 from ..runtime.memory import free_bytes
 from ..selection.left_out import positive_weights
 from ..selection.sizes import Sizes
 from ..selection.validation import holdout_order
+from ..solvers.precision import patch_dtype
 from ..state import frozen_copy, saved_as
 from .matching import coordinates
 from .patches import Cuts, cut_into_patches
@@ -34,7 +35,6 @@ _CENTRE_JITTERS = (1e-6, 1e-4)
 _PATCH_JITTERS = (0.0, 1e-8, 1e-6, 1e-4)
 _MOST_WEIGHTS = 2**24  # of patches at queries, held at once
 _MOST_KEPT_BYTES = 2**30  # of solved features; those of further patches are computed twice
-DTYPE = torch.float64
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Patches:
 
     @classmethod
     def for_rows(cls, width: int, sizes: Sizes, seed: int) -> Self:
-        """As many centres as a patch has rows, or more for wide rows, whose linear trend alone has rank ``width``."""
-        return cls(max(sizes.patch_rows, min(2 * width, sizes.centres)), sizes.patch_rows, seed)
+        """With more centres for wide rows, whose linear trend alone has rank ``width``."""
+        return cls(max(sizes.patch_centres, min(2 * width, sizes.centres)), sizes.patch_rows, seed)
 
     def describe(self) -> str:
         return f"Patches of up to {self.rows:,} near rows, joined by {self.centres:,} centres"
@@ -126,6 +126,7 @@ class PatchSystem:
         self.centres = _centres(x[torch.cat(self.patches)], x_target, options)
         between = build_operator(self.kernel, self.centres, self.centres, torch.float64).block()
         self.whitening = lower_inverse(factor_with_jitter(between, _CENTRE_JITTERS))
+        self.diagonal = diagonal(self.kernel, x)
         self.code_columns = list(levels)
         self.deviations = x.new_tensor(list(levels.values())).sqrt()
         self.codes = x[:, self.code_columns].long()
@@ -146,37 +147,38 @@ class PatchSystem:
             pulls[patch.columns] += pull
             room -= patch.features.nbytes
             kept += [patch] * (room > 0)
-        root = lower_inverse(factor_with_jitter(precision, _PATCH_JITTERS))
-        covariance = gram(root.T)
+        covariance = torch.cholesky_inverse(factor_with_jitter((precision + precision.T) / 2, _PATCH_JITTERS))
         means = covariance @ pulls
         own = y.new_zeros(len(self.patches), max(map(len, self.patches)), y.shape[1])
         residuals = torch.empty_like(y)
         for index, rows in enumerate(self.patches):
             patch = kept[index] if index < len(kept) else self._solved(rows, y, noise)[0]
-            features = patch.features.double()
-            own[index, : len(rows)] = dual = patch.labels - features @ means[patch.columns]
-            explained = matmul(features, covariance[patch.columns[:, None], patch.columns]).mul_(features).sum(1)
+            features = patch.features
+            own[index, : len(rows)] = dual = patch.labels - features.double() @ means[patch.columns]
+            part = covariance[patch.columns[:, None], patch.columns] if self.code_columns else covariance
+            explained = matmul(features, part.to(features.dtype)).mul_(features).sum(1)
             residuals[rows] = dual / (patch.diagonal - explained).clamp_min(1e-6 * patch.diagonal)[:, None]
         return self._model(means, own), residuals
 
     def _solved(self, rows: Tensor, y: Tensor, noise: Tensor) -> tuple[_Patch, Tensor, Tensor]:
         """Also F' D^-1 F and F' D^-1 y."""
-        x, count = self.x[rows], len(self.centres)
-        block = build_operator(self.kernel, torch.cat([self.centres, x]), x, DTYPE).block()
-        smooth = lower_matmul(self.whitening.to(DTYPE), block[:count])
+        x, count, noise = self.x[rows], len(self.centres), noise[rows]
+        dtype = patch_dtype(self.diagonal[rows], noise)
+        block = build_operator(self.kernel, torch.cat([self.centres, x]), x, dtype).block().to(dtype)
+        smooth = lower_matmul(self.whitening.to(dtype), block[:count])
         places = self.places.gather(1, self.codes[rows].T)
-        missed = block[count:] - gram(smooth.T).to(DTYPE)
+        missed = block[count:].sub_(matmul(smooth.T, smooth))
         # A level too rare for a column of its own counts as noise.
-        missed.diagonal().add_(noise[rows] + self.deviations.square() @ (places < 0).double())
-        root = lower_inverse(factor_with_jitter(missed, _PATCH_JITTERS))
+        missed.diagonal().add_(noise + self.deviations.square() @ (places < 0).double())
+        inverse = torch.cholesky_inverse(factor_with_jitter(missed, _PATCH_JITTERS))
         levels = places[places >= 0].unique()
-        indicators = ((places[:, :, None] == levels) * self.deviations[:, None, None]).sum(0)
-        features = torch.cat([smooth.T, torch.ones_like(smooth[:1]).T, indicators.to(DTYPE)], 1)
-        halves, labels = lower_matmul(root, features), root.double() @ y[rows]
+        indicators = ((places[:, None] == levels[:, None]) * self.deviations[:, None, None].to(dtype)).sum(0)
+        sides = torch.cat([smooth, torch.ones_like(smooth[:1]), indicators, y[rows].T.to(dtype)])
+        solved = matmul(inverse, sides.T)
+        products, width = matmul(sides, solved), len(sides) - y.shape[1]
         columns = torch.cat([torch.arange(count + 1, device=x.device), levels])
-        solved = matmul_lower(halves.T, root).T
-        patch = _Patch(columns, solved, root.double().T @ labels, root.square().sum(0).double())
-        return patch, gram(halves.T), halves.double().T @ labels
+        patch = _Patch(columns, solved[:, :width], solved[:, width:].double(), inverse.diagonal().double().clone())
+        return patch, products[:width, :width], products[:width, width:]
 
     def _model(self, means: Tensor, own: Tensor) -> Patchwork:
         count = len(self.centres)

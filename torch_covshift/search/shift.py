@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import OverlapWarning
 from ..inputs import Data, as_ratios
+from ..preprocessing.schema import Schema
 from ..preprocessing.tables import Tables
 from ..ratios import Classifier, Diagnostics, Ratio, truncate
 from ..ratios.diagnostics import diagnose_reading
@@ -87,7 +88,7 @@ class ShiftEstimator:
             ratio = copy.deepcopy(ratio).to(tables.cells.device)
             if reading is not None and self.must_fit:
                 ratio.fit_reading(reading)
-        ratios = ratios_at(ratio, tables.x, tables.cells, tables.schema.numeric)
+        ratios = ratios_at(ratio, tables.x, tables.cells, tables.schema)
         if ratios.isinf().any():
             raise ValueError(f"ratio is infinite at row {int(ratios.isinf().nonzero()[0])} of x")
         shift = Shift(ratio, ratios, None, self.names, self.ignored, idle)
@@ -113,11 +114,16 @@ def _diagnosed(shift: Shift, reading: Reading) -> Shift:
     return replace(shift, diagnostics=diagnose_reading(reading, shift.ratios), target_groups=groups)
 
 
-def ratios_at(ratio: RatioFunction | None, x: Data, cells: Tensor, numeric: bool) -> Tensor:
-    """(q,) in float64; ones without a ratio. It gets a ``numeric`` table as its cells, and any other as it is."""
+def ratios_at(ratio: RatioFunction | None, x: Data, cells: Tensor, schema: Schema | None) -> Tensor:
+    """(q,) in float64, at rows x whose ``cells`` are from ``schema``; ones without a ratio.
+
+    A user's function gets a table of numbers as a tensor, and any other table as it is.
+    """
     if ratio is None:
         return cells.new_ones(len(cells), dtype=torch.float64)
-    values = as_ratios(ratio(cells if numeric else x), "ratio")
+    if isinstance(ratio, Ratio) and ratio.schema == schema:
+        return ratio.at_cells(cells).to(cells.device, torch.float64)
+    values = as_ratios(ratio(cells if schema is None or schema.numeric else x), "ratio")
     values = values.detach().to(cells.device, torch.float64, copy=True).reshape(-1)
     if len(values) != len(cells):
         raise ValueError(f"ratio must give one value for each of {len(cells)} rows, not {len(values)}")

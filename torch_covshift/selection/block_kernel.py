@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from ..kernels import Linear
 from ..kernels.base import is_plain, terms
 from ..kernels.levels import SameLevel
-from ..kernels.pairs import LARGEST_EXPONENT, Block, Pairs, call_like_input, distance_factors
+from ..kernels.pairs import LARGEST_EXPONENT, Block, Pairs, call_like_input
 from ..kernels.stationary import Profile, Radial
 from ..kernels.tree import Mapper
+
+_LARGEST_NORM = 10.0  # of rows whose distances come from float32 products, which are then off by 1e-5 at most
 
 
 class BlockKernel:
@@ -70,8 +72,11 @@ class _LinearBlock(torch.autograd.Function):
 class _RadialBlock(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, profile: Profile) -> Tensor:
-        left, right = distance_factors(rows, rows)
-        squared = (left @ right.mT).float()
+        norms = rows.square().sum(-1, keepdim=True)
+        # A GPU is not asked, as the answer would have to be waited for.
+        if profile.smooth and rows.is_cpu and norms.max() <= _LARGEST_NORM**2:
+            rows, norms = rows.float(), norms.float()
+        squared = (norms + norms.mT).baddbmm_(rows, rows.mT, alpha=-2).float()
         squared.diagonal(0, 1, 2).zero_()
         largest = LARGEST_EXPONENT[torch.float32]
         s = squared.clamp_(0, largest**2).sqrt_() if profile.root else squared.clamp_(0, largest)

@@ -21,7 +21,8 @@ class Sizes:
     exact_rows: int = 25_000
     centres: int = 2000
     dense_target_rows: int = 4000
-    patch_rows: int = 512
+    patch_rows: int = 1000
+    patch_centres: int = 500
 
 
 def sizes_for(device: torch.device) -> Sizes:
@@ -46,4 +47,5 @@ def sizes_for(device: torch.device) -> Sizes:
         centres=dense(usual.centres),
         dense_target_rows=dense(usual.dense_target_rows),
         patch_rows=dense(usual.patch_rows),
+        patch_centres=dense(usual.patch_centres),
     )

@@ -18,6 +18,7 @@ _REFINEMENT_BIAS = 3e-3  # of the damping: the same for the squares of the round
 _PRECONDITIONER_NOISE = 0.3  # of the damping: more would raise the condition number by over a third
 _VARIANCE_NOISE = 0.02  # of the damping, on the noisiest feature: a variance has but a small part of its size there
 _GRADIENT_ROUNDING = 1e-5  # a gradient that is a single number can be 30 times as far off, and must be within 1e-3
+_LEAST_PATCH_NOISE = 3e-4  # of k(x, x): whitening raises the errors of entries to about a hundredth of this
 _LEAST_VARIANCE = 1e-4  # of k(z, z): it is what is left of terms of that size, each with an entry's error
 
 
@@ -37,6 +38,11 @@ def product_dtype(count: int, level: float, damping: float) -> torch.dtype:
 def preconditioner_dtype(count: int, level: float, damping: float) -> torch.dtype:
     """For a low-rank factor of S K S. The Woodbury identity cancels terms of its trace over the damping."""
     return single_if(damping >= _ENTRY_ERROR * level * count)
+
+
+def patch_dtype(diagonal: Tensor, noise: Tensor) -> torch.dtype:
+    """For a dense block of the kernel less its low-rank part, given k(x, x) and the noise variance at its rows."""
+    return single_if((noise > _LEAST_PATCH_NOISE * diagonal).all())
 
 
 def feature_dtypes(noise: Tensor, count: int) -> tuple[torch.dtype, torch.dtype]:
