@@ -1,7 +1,6 @@
 """The choices for one kernel: its parameters, whether to weight, and the penalty."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ _PROOF_FOR_PENALTY, _PROOF_FOR_OWN_KERNEL, _PROOF_FOR_FLEXIBLE_KERNEL = 2.0, 1.0
 # From this many groups on, a kernel learns too little from any one of them to flatter its residuals.
 _PLENTY_OF_GROUPS, _PLENTY_PER_COLUMN = 800, 20
 _OPTIMISM_FOLDS = 3
+_MOST_PATH_ROWS = 800
 
 
 @saved_as("Weighting")
@@ -66,11 +66,13 @@ class Candidate:
         self.bench = bench
         self.forced_penalty = penalty
         self.held_mass = (learned.source.weights * ratios)[bench.held]
+        self._trials: dict[tuple[float, tuple[float, ...]], Trial] = {}
 
     def weigh(self) -> Weighting:
         """Weights win if they lower the estimated target risk by enough standard errors."""
         proof = _PROOF_FOR_FLEXIBLE_KERNEL if self.learned.flexible else _PROOF_FOR_OWN_KERNEL
-        plain = self._unweighted.residuals[self._factors(False).index(1.0)]
+        factors = self._factors(False)
+        plain = self._try(0.0, factors).residuals[factors.index(1.0)]
         exponents = _EXPONENTS[:1] if self.bench.in_patches else _EXPONENTS  # each costs a whole fit there
         weighted = [self._try(exponent, [1.0]).residuals[0] for exponent in exponents]
         gains, errors = self._gains(torch.stack(weighted), plain)
@@ -78,11 +80,17 @@ class Candidate:
         risk = float(target_risk(plain, self.held_mass)) or 1.0
         return Weighting("auto", exponents[best] * proven, float(gains[best]) / risk, float(errors[best]) / risk)
 
-    def fit(self, exponent: float, doubly_robust: bool) -> tuple[Member, Tensor]:
-        """The member at its best penalty, and its held-out residuals in the labels' units."""
+    def fit(self, exponent: float, doubly_robust: bool, leader: Member | None = None) -> tuple[Member, Tensor]:
+        """The member at its best penalty, and its held-out residuals in the labels' units.
+
+        What misleads one kernel's likelihood misleads all. So others are tried only if the ``leader``'s penalty moved.
+        """
         learned, held = self.learned, self.bench.held
         factors = self._factors(doubly_robust)
-        trial = self._try(exponent, factors, doubly_robust) if exponent or doubly_robust else self._unweighted
+        if leader is not None and leader.choice.penalty == leader.choice.likeliest_penalty:
+            factors = [1.0]
+        trial = self._try(exponent, factors, doubly_robust)
+        self._trials.clear()
         start = factors.index(1.0)
         gains, errors = self._gains(trial.residuals, trial.residuals[start])
         evidence = gains - (0 if doubly_robust else _PROOF_FOR_PENALTY) * errors
@@ -116,10 +124,6 @@ class Candidate:
         power = 1 / (1 + _OPTIMISM_FOLDS / (_OPTIMISM_FOLDS - 1))
         return float((unseen / seen).nan_to_num(1, 1).clamp_min(1).prod()) ** (power / 2)
 
-    @cached_property
-    def _unweighted(self) -> Trial:
-        return self._try(0.0, self._factors(False))
-
     def _factors(self, doubly_robust: bool) -> list[float]:
         """The multiples of the likeliest penalty to try."""
         if self.forced_penalty is not None or self.bench.in_patches:
@@ -130,6 +134,8 @@ class Candidate:
             halves = range(-2, 13)
         elif self.bench.splits:
             halves = range(-1, 2)  # small penalties make iterative solvers slow
+        elif self.learned.flexible and len(self.bench.x) > _MOST_PATH_ROWS:
+            halves = range(-1, 2)  # three inverses cost less than the spectrum, and the likelihood is seldom far off
         elif self.bench.grouped:
             halves = range(-4, 5, 2)  # each costs an inverse
         else:
@@ -155,4 +161,7 @@ class Candidate:
             return self.bench.doubly_robust(learned.kernel, learned.labels, penalties, weights, learned.penalty)
         # With a given penalty the fit is KernelRidge's, so the rows of a group are not discounted.
         precisions = learned.precisions * (learned.design_effects if self.forced_penalty else 1)
-        return self.bench.ridge(learned.kernel, learned.labels, penalties, ratios * precisions)
+        key = exponent, tuple(factors)
+        if key not in self._trials:
+            self._trials[key] = self.bench.ridge(learned.kernel, learned.labels, penalties, ratios * precisions)
+        return self._trials[key]

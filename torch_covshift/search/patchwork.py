@@ -33,6 +33,7 @@ MOST_LEVELS = 4096  # with an effect of their own, in all categories together: t
 
 _CENTRE_JITTERS = (1e-6, 1e-4)
 _PATCH_JITTERS = (0.0, 1e-8, 1e-6, 1e-4)
+_FEWEST_FUSED_QUERIES = 500  # the blocks are small, but so many are worth loading the compiled loops for
 _MOST_WEIGHTS = 2**24  # of patches at queries, held at once
 _MOST_KEPT_BYTES = 2**30  # of solved features; those of further patches are computed twice
 
@@ -91,10 +92,12 @@ class Patchwork(nn.Module):
     def _near_patches(self, x: Tensor) -> Tensor:
         weights = self._weights(x)
         values = x.new_zeros(len(x), len(self.intercept))
+        backend = "fused" if x.is_cpu and len(x) >= _FEWEST_FUSED_QUERIES else "auto"
         patches, queries = weights.T.nonzero().T
         for patch, near in enumerate(queries.split(patches.bincount().tolist())):
             if len(near):
-                operator = build_operator(self.kernel, x[near], torch.cat([self.centres, self.rows[patch]]), x.dtype)
+                rows = torch.cat([self.centres, self.rows[patch]])
+                operator = build_operator(self.kernel, x[near], rows, x.dtype, backend)
                 found = operator.apply(torch.cat([self.shared[patch], self.own[patch]]))
                 values.index_put_((near,), weights[near, patch, None] * found, accumulate=True)
         return values
@@ -114,6 +117,7 @@ class _Patch(NamedTuple):
     features: Tensor  # (b, f): D^-1 F
     labels: Tensor  # (b, k): D^-1 y
     diagonal: Tensor  # (b,) of D^-1
+    smooth: Tensor  # (m, b): the Nyström features themselves
 
 
 class PatchSystem:
@@ -145,20 +149,22 @@ class PatchSystem:
             patch, products, pull = self._solved(rows, y, noise)
             precision[patch.columns[:, None], patch.columns] += products
             pulls[patch.columns] += pull
-            room -= patch.features.nbytes
+            room -= patch.features.nbytes + patch.smooth.nbytes
             kept += [patch] * (room > 0)
         covariance = torch.cholesky_inverse(factor_with_jitter((precision + precision.T) / 2, _PATCH_JITTERS))
         means = covariance @ pulls
         own = y.new_zeros(len(self.patches), max(map(len, self.patches)), y.shape[1])
+        shared = means[:count].repeat(len(self.patches), 1, 1)
         residuals = torch.empty_like(y)
         for index, rows in enumerate(self.patches):
             patch = kept[index] if index < len(kept) else self._solved(rows, y, noise)[0]
             features = patch.features
             own[index, : len(rows)] = dual = patch.labels - features.double() @ means[patch.columns]
+            shared[index] -= patch.smooth.double() @ dual  # the centres account for this much of what the rows add
             part = covariance[patch.columns[:, None], patch.columns] if self.code_columns else covariance
             explained = matmul(features, part.to(features.dtype)).mul_(features).sum(1)
             residuals[rows] = dual / (patch.diagonal - explained).clamp_min(1e-6 * patch.diagonal)[:, None]
-        return self._model(means, own), residuals
+        return self._model(means, self.whitening.T @ shared, own), residuals
 
     def _solved(self, rows: Tensor, y: Tensor, noise: Tensor) -> tuple[_Patch, Tensor, Tensor]:
         """Also F' D^-1 F and F' D^-1 y."""
@@ -177,18 +183,14 @@ class PatchSystem:
         solved = matmul(inverse, sides.T)
         products, width = matmul(sides, solved), len(sides) - y.shape[1]
         columns = torch.cat([torch.arange(count + 1, device=x.device), levels])
-        patch = _Patch(columns, solved[:, :width], solved[:, width:].double(), inverse.diagonal().double().clone())
+        patch = _Patch(
+            columns, solved[:, :width], solved[:, width:].double(), inverse.diagonal().double().clone(), smooth
+        )
         return patch, products[:width, :width], products[:width, width:]
 
-    def _model(self, means: Tensor, own: Tensor) -> Patchwork:
+    def _model(self, means: Tensor, shared: Tensor, own: Tensor) -> Patchwork:
         count = len(self.centres)
         rows = self.x[nn.utils.rnn.pad_sequence(self.patches, batch_first=True)]
-        # The centres already account for part of what each patch's own rows add.
-        overlaps = [
-            build_operator(self.kernel, self.centres, part, torch.float64).multiply(dual)
-            for part, dual in zip(rows, own)
-        ]
-        shared = self.whitening.T @ (means[:count] - self.whitening @ torch.stack(overlaps))
         effects = means[self.places] * (self.deviations[:, None] * (self.places >= 0))[:, :, None]
         tensors = {"centres": self.centres, "rows": rows, "shared": shared, "own": own, "effects": effects}
         return Patchwork(self.kernel, self.cuts, self.code_columns, intercept=means[count].clone(), **tensors)

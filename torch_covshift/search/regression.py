@@ -45,7 +45,7 @@ WEIGHTINGS = ("auto", "none", "truncated", "doubly_robust")
 
 _FEWEST_NESTED_GROUPS = 10
 _SAMPLE_ROWS = 1000  # for comparing members, taking slopes and pilot fits
-_LEVEL_ROWS = 4000
+_LEVEL_ROWS = 2500
 _FARTHEST = 1e4  # standard deviations
 # A row is unsupported with twice the doubt of nearly all held-out rows, unless that is still less than its noise.
 _UNUSUAL_DOUBT, _NEARLY_ALL = 2.0, 0.99
@@ -161,7 +161,8 @@ class Search:
             ratios, method = torch.ones_like(ratios), "none"
         candidates = [Candidate(each, ratios, bench, settings.penalty) for each in (first, *self.others)]
         decision = candidates[0].weigh() if method == "auto" else Weighting(settings.weighting, float(method != "none"))
-        members, residuals = zip(*(each.fit(decision.exponent, method == "doubly_robust") for each in candidates))
+        leader = candidates[0].fit(decision.exponent, method == "doubly_robust")
+        members, residuals = zip(leader, *(each.fit(decision.exponent, False, leader[0]) for each in candidates[1:]))
         mass = candidates[0].held_mass
         members, averaged = stack(members, torch.stack(residuals), source.y, mass, bench.target_sample(_SAMPLE_ROWS))
 

@@ -28,7 +28,7 @@ from .gaussian_process import NoiseModel as NoiseModel
 
 _BLOCK_ROWS = 340  # on a CPU: three such blocks learn as well as one of 1,000 rows, at a third of the cost
 _BLOCKS = 3  # in each step
-_STEPS_PER_DRAW = 6  # whose blocks come from one evaluation of the kernel
+_STEPS_PER_DRAW = 10  # whose blocks come from one evaluation of the kernel
 _MOST_ROWS = 50_000
 _FEWEST_STEPS = 30  # and as many again for each tenfold of the rows that a step sees
 _LEARNING_RATE = 0.2

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 _SHRINKAGE = 0.15  # of the best model's risk
+_FEW_ROWS = 1000  # more effective rows than this need that much less shrinkage
 _DISAGREEMENT = 0.3
 
 
@@ -23,7 +24,8 @@ def stacking_shares(residuals: Tensor, weights: Tensor, target_predictions: Tens
     least = float(risks.diagonal().min())
     if target_predictions is not None:
         risks = risks + _DISAGREEMENT * _moments(target_predictions - target_predictions.mean(0))
-    ridge = _SHRINKAGE * least + 1e-12 * float(risks.trace()) or 1.0
+    count = float(weights.sum().square() / weights.square().sum())
+    ridge = _SHRINKAGE * min(1, _FEW_ROWS / count) * least + 1e-12 * float(risks.trace()) or 1.0
     factor = np.linalg.cholesky(risks.cpu().numpy() / ridge + np.eye(len(risks)))
     shares = nnls(factor.T, np.linalg.solve(factor, np.ones(len(risks))))[0]  # min s'Cs - 2 sum s, then rescaled
     return torch.from_numpy(shares / shares.sum()).to(residuals.device)
