@@ -76,31 +76,36 @@ class MonotoneWarp(nn.Module):
     Args:
         x: (n, d) training rows, for their quantiles.
         pieces: of each map; default 16.
+        evening: start that much of the way, from 0 to 1, towards making each feature standard normal; default 0.
     """
 
     knots: Tensor
+    first_slopes: Tensor
 
-    def __init__(self, x: Tensor, pieces: int = 16) -> None:
+    def __init__(self, x: Tensor, pieces: int = 16, evening: float = 0.0) -> None:
         super().__init__()
         self.register_buffer("knots", quantile_knots(x, pieces))
         self.bends = _parameter(x.shape[1], pieces, like=x)
+        if evening:
+            widths = self.knots.diff()
+            shares = torch.linspace(0.01, 0.99, pieces + 1, dtype=widths.dtype, device=widths.device)
+            self._start_with((torch.special.ndtri(shares).diff() / widths).pow(evening).where(widths > 0, 1), x)
 
     def forward(self, x: Tensor) -> Tensor:
         width = len(self.knots)
         return self._warp(x) if x.shape[-1] == width else torch.cat([self._warp(x[..., :width]), x[..., width:]], -1)
 
     @torch.no_grad()
-    def set_slopes(self, slopes: Tensor) -> None:
-        """Give the pieces these slopes, over their geometric mean in each feature.
-
-        Args:
-            slopes: (d, pieces) positive numbers.
-        """
-        self.bends.copy_(nn.functional.pad(slopes.log().diff(), (1, 0)) / _BEND)
+    def _start_with(self, slopes: Tensor, x: Tensor) -> None:
+        """Slopes in these proportions (d, pieces), and so steep that each feature of x gets the variance 1."""
+        self.register_buffer("first_slopes", slopes)
+        spreads = MonotoneWarp._warp(self, x.double()).std(0, correction=0)
+        self.first_slopes = slopes / spreads.where(spreads > 0, 1)[:, None]
 
     def _warp(self, x: Tensor) -> Tensor:
         log_slopes = _BEND * self.bends.cumsum(1)  # a random walk, so that neighbouring pieces are alike
         slopes = (log_slopes - log_slopes.mean(1, keepdim=True)).exp()
+        slopes = slopes * self.first_slopes if hasattr(self, "first_slopes") else slopes
         rises = slopes * self.knots.diff()
         offsets = rises.cumsum(1) - slopes * self.knots[:, 1:]
         columns = x.flatten(0, -2).T.contiguous()

@@ -20,20 +20,17 @@ class RankWarp(MonotoneWarp):
     """A fixed map of each feature of x (n, d) to about its standardised rank. It is flat beyond the range of x."""
 
     centre: Tensor
-    gain: Tensor
 
     def __init__(self, x: Tensor) -> None:
         super().__init__(x)
         self.requires_grad_(False)
         widths = self.knots.diff()
         shares = (widths / widths.sum(1, keepdim=True)).nan_to_num(0)
-        self.set_slopes(shares.where(shares > _NARROWEST_PIECE, 1).reciprocal())
-        ranks = super()._warp(x)
-        self.register_buffer("centre", ranks.mean(0))
-        self.register_buffer("gain", ranks.std(0).reciprocal().nan_to_num(0, 0))
+        self._start_with(shares.where(shares > _NARROWEST_PIECE, 1).reciprocal(), x)
+        self.register_buffer("centre", super()._warp(x).mean(0))
 
     def _warp(self, x: Tensor) -> Tensor:
-        return (super()._warp(x.clamp(self.knots[:, 0], self.knots[:, -1])) - self.centre) * self.gain
+        return super()._warp(x.clamp(self.knots[:, 0], self.knots[:, -1])) - self.centre
 
 
 def pilot_family(pilot: Learned) -> Family:
