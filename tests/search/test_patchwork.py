@@ -24,7 +24,7 @@ def problem(count, device="cpu", levels=15):
     random = np.random.default_rng(1)
     codes, new = (x.new_tensor(random.integers(low, levels, (len(rows), 1))) for low, rows in ((0, x), (-1, query)))
     x, query = torch.cat([x, codes], 1), torch.cat([query, new], 1)
-    kernel = with_levels(Matern(1.5, 0.7) + 0.1 * Linear(), x, Layout(2, 2, torch.arange(2), torch.ones(2)))
+    kernel = with_levels(Matern(1.5, 0.7) + 0.1 * Linear(), x, Layout(2, 2, 2, torch.arange(2), torch.ones(2)))
     return kernel, x, y + (3 * codes).sin() / 4 + 5, weights, query
 
 

@@ -18,7 +18,7 @@ from torch_covshift.selection.gaussian_process import Observations, Process
 
 def default_families(x):
     width = x.shape[1]
-    return table_families(x, Layout(width, width, torch.arange(width), torch.ones(width)))
+    return table_families(x, Layout(width, width, width, torch.arange(width), torch.ones(width)))
 
 
 def rows(count, width, device="cpu"):

@@ -51,19 +51,19 @@ class Metric(nn.Module):
         x: (n, d) training rows, for their width and device.
         lengthscale: where every one starts; default 1.
         ties: as in `Rescale`.
-        axes: M adds to so many leading features only; by default to all.
+        shape: of M, which then reads and adds to so many leading features only; by default (d, d).
     """
 
     def __init__(
-        self, x: Tensor, lengthscale: float = 1.0, ties: Tensor | None = None, axes: int | None = None
+        self, x: Tensor, lengthscale: float = 1.0, ties: Tensor | None = None, shape: tuple[int, int] | None = None
     ) -> None:
         super().__init__()
         self.rescale = Rescale(x, 1 / lengthscale, ties)
-        self.mixing = _parameter(x.shape[1], axes or x.shape[1], like=x)
+        self.mixing = _parameter(*(shape or (x.shape[1], x.shape[1])), like=x)
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.rescale(x)
-        added = scaled @ (self.mixing * (0.4 / len(self.rescale.log_gains) ** 0.5))
+        added = scaled[..., : len(self.mixing)] @ (self.mixing * (0.4 / len(self.rescale.log_gains) ** 0.5))
         return scaled + nn.functional.pad(added, (0, x.shape[-1] - added.shape[-1]))
 
 

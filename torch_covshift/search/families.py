@@ -53,6 +53,7 @@ class Layout:
     """What the features of scaled rows are: first numbers, then others up to ``width``, then codes."""
 
     numbers: int
+    meaningful: int  # those before the shared axes of large categories, which mean nothing one by one
     width: int
     ties: Tensor  # (width,): equal for the features that together stand for one thing, such as a category
     spreads: Tensor  # (numbers,): their standard deviations before scaling
@@ -61,10 +62,11 @@ class Layout:
     def of(cls, features: KernelFeatures, scaling: Scaling) -> Self:
         kept = slice(None) if scaling.kept is None else scaling.kept
         numbers = int(features.have_role("number")[kept].sum())
+        meaningful = int((~features.have_role("point", "code"))[kept].sum())
         width = int((~features.have_role("code"))[kept].sum())
-        shared = features.have_role("point", "cycle")
+        shared = features.have_role("indicator", "point", "cycle")
         ties = torch.where(shared, -1 - features.owners, torch.arange(len(shared), device=shared.device))
-        return cls(numbers, width, numbered(ties[kept][:width]), scaling.gain[kept][:numbers].reciprocal())
+        return cls(numbers, meaningful, width, numbered(ties[kept][:width]), scaling.gain[kept][:numbers].reciprocal())
 
     @property
     def units(self) -> int:
@@ -83,18 +85,21 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
         warps = [MonotoneWarp(numbers, evening=_EVENING * additive)] if layout.numbers else []
         return Warped(kernel, nn.Sequential(*warps, *transforms)) + Warped(Linear(), slopes)
 
-    def matern(nu: float, lengthscale: float) -> Matern:
-        return Matern(nu, [lengthscale] * width)
+    def matern(nu: float, lengthscale: float) -> nn.Module:
+        if ties is None:
+            return Matern(nu, [lengthscale] * width)
+        return Warped(Matern(nu, lengthscale), Rescale(rows, 1.0, ties))
 
     def two_scales(lengthscale: float) -> nn.Module:
         return 0.6 * matern(1.5, lengthscale) + 0.08 * matern(1.5, lengthscale / math.e)
 
     def metric() -> nn.Module:
-        if layout.numbers > _MOST_MIXED_FEATURES:
+        if layout.numbers > _MOST_MIXED_FEATURES or not layout.meaningful:
             return Rescale(rows, 1 / reach, ties)
-        return Metric(rows, reach, ties, min(width, max(layout.numbers, _FEWEST_MIXED_AXES)))
+        axes = min(layout.meaningful, max(layout.numbers, _FEWEST_MIXED_AXES))
+        return Metric(rows, reach, ties, (layout.meaningful, axes))
 
-    additive = with_trend(two_scales(reach), *([] if ties is None else [Rescale(rows, 1.0, ties)]), additive=True)
+    additive = with_trend(two_scales(reach), additive=True)
     if layout.numbers:
         additive = additive + Warped(Linear(), Ramps(numbers, ramp_pieces(layout), 2.5 * gain))
     starts = {

@@ -15,16 +15,16 @@ from ..state import saved_as
 MOST_AXES = 12  # for the levels of one category
 
 # With these gains, two rows differ about as much in a column of any kind as in a standardised number.
-_GAINS = {"gap": 2**0.5, "level": 2**0.5, "cycle": 1.0, "point": 1.0, "code": 1.0}
+_GAINS = {"gap": 2**0.5, "level": 2**0.5, "cycle": 1.0, "indicator": 1.0, "point": 1.0, "code": 1.0}
 
 
 @saved_as("KernelFeatures")
 @dataclass(frozen=True)
 class KernelFeatures:
-    """Cells (n, d) to rows (n, p): the features of ``encoding``, then a "point" for each category, then codes.
+    """Cells (n, d) to rows (n, p): the features of ``encoding``, then a point for each category, then codes.
 
     Each level is a point on the unit sphere, and a new level is the origin. A few levels have an axis each. Many share
-    `MOST_AXES`, so that they stand only about equally far apart, and their "code" lets a kernel tell each exactly.
+    `MOST_AXES`, so that they stand only about equally far apart, and their code lets a kernel tell each exactly.
     """
 
     encoding: Encoding
@@ -38,7 +38,8 @@ class KernelFeatures:
         encoding = Encoding.of(schema, cells, weights, most_levels=0)
         counts = encoding.level_counts.tolist()
         ordered = [schema.columns[owner].kind == "ordered" for owner in encoding.level_owners.tolist()]
-        placed = tuple(index for index in range(len(counts)) if not ordered[index])
+        unordered = (index for index in range(len(counts)) if not ordered[index])
+        placed = tuple(sorted(unordered, key=lambda index: counts[index] > MOST_AXES))
         points = tuple(_points(counts[index], seed).to(cells.device) for index in placed)
         coded = tuple(index for index, count in enumerate(counts) if codes and (ordered[index] or count > MOST_AXES))
         return cls(encoding, placed, points, coded)
@@ -54,9 +55,9 @@ class KernelFeatures:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """(p,): those of the encoding, and "point" and "code"."""
-        axes = sum(table.shape[1] for table in self.points)
-        return self.encoding.roles + ("point",) * axes + ("code",) * len(self.coded)
+        """(p,): those of the encoding, then "indicator" for a level's own axis, "point" for a shared one, and "code"."""
+        kinds = ["point" if len(table) > MOST_AXES + 1 else "indicator" for table in self.points for _ in table.T]
+        return (*self.encoding.roles, *kinds, *["code"] * len(self.coded))
 
     @property
     def owners(self) -> Tensor:
