@@ -40,7 +40,7 @@ CLASSES = {
     "bad loans": Table("modeldata", "lending_club", "Class", "int_rate"),
     "taxi tips": Table("modeldata", "taxi", "tip", "distance"),
     "Chilean vote": Table("carData", "Chile", "vote", "age"),
-    "pitch types": Table("Stat2Data", "Kershaw", "PitchType", "StartSpeed", ("Pitch",)),
+    "pitch results": Table("Stat2Data", "Kershaw", "Class", "StartSpeed", ("Outcome", "Result", "ABEvent", "Time")),
 }
 
 

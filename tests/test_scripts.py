@@ -58,3 +58,23 @@ def test_the_benchmark_of_variances_agrees_with_its_references():
 def test_the_benchmark_of_certified_fits_compares_with_the_full_solve():
     for row in table("benchmark_certified.py", "flights", "0.01"):
         assert max(float(row[name]) for name in ("distance", "far", "outlying")) < 1e-3
+
+
+def last_row(*arguments):
+    return run(*arguments).strip().splitlines()[-1].strip("| ").split(" | ")
+
+
+def test_the_benchmark_of_classes_compares_with_catboost():
+    pytest.importorskip("catboost")
+    loss, *_, covered, _ = map(float, last_row("benchmark_classes.py", "Chilean vote", "--rows", "150")[3:])
+    assert loss < 1.1 and covered > 0.8
+
+
+def test_the_benchmark_of_the_mean_undoes_the_tilt():
+    source, _, ours, *_ = last_row("benchmark_mean.py", "diamond prices", "--draws", "2")[1:]
+    assert float(ours.replace(",", "")) < float(source.replace(",", "")) / 3
+
+
+def test_the_lalonde_example_has_the_experiments_effect():
+    lines = run("example_lalonde.py", "--quick").splitlines()
+    assert "1,794 (" in lines[1] and "unknown" in lines[-1]

@@ -18,7 +18,7 @@ from .candidates import Candidate
 from .ensemble import Ensemble
 from .families import Family
 from .learning import Learned
-from .log_odds import additive_family, pilot_family, rank_family
+from .log_odds import Transferred, additive_family, pilot_family, rank_family
 from .patchwork import Patches
 from .regression import Findings, Search
 from .shift import Shift
@@ -74,7 +74,11 @@ def classify(pilot: Search, shift: Shift) -> tuple[Findings, Probabilities]:
     curvatures = (stepped.weights / source.weights)[rows]
     mass, ratios, labels = held.mass / curvatures, held.ratios / curvatures, labels[rows]
     # Learning a kernel draws each held-out score towards its own label, by more where the loss is more curved.
-    pulls = (_optimism(pilot) - 1) * (curvatures / curvatures.mean())[:, None] * (stepped.y[rows] - found.predictions)
+    pulls = (
+        (_optimism(pilot, stepped) - 1)
+        * (curvatures / curvatures.mean())[:, None]
+        * (stepped.y[rows] - found.predictions)
+    )
     scores = class_scores(found.predictions - pulls)
     # The root of the ratio gives up a little of the target for much less variance.
     softmax = _calibration(scores, labels, (mass * source.weights[rows]).sqrt())
@@ -126,11 +130,11 @@ def _left_out(learned: Learned, bench: Bench) -> Tensor:
     return learned.link.inverse(learned.labels - trial.residuals[0])
 
 
-def _optimism(pilot: Search) -> float:
-    """The pilot's `Candidate.optimism`, which stands for all members. Only rows of the rarer classes tell much."""
-    source, bench = pilot.first.source, _bench(pilot, every_row=False)
-    worth = 1 - float(indicators(source.y).mean(0).max())
-    return Candidate(pilot.first, torch.ones_like(source.weights), bench, None).optimism(pilot.layout.units, worth)
+def _optimism(pilot: Search, stepped: Source) -> float:
+    """`Candidate.optimism` for the pilot's kernel on log odds. It learns most from the labels, so it stands for all."""
+    worth = 1 - float(indicators(pilot.source.y).mean(0).max())  # only rows of the rarer classes tell much
+    learned, bench = Transferred(pilot.first, stepped), _bench(pilot, every_row=False)
+    return Candidate(learned, torch.ones_like(stepped.weights), bench, None).optimism(pilot.layout.units, worth)
 
 
 def _pilot_logs(fitted: Tensor, source: Source) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..kernels import Linear, Warped
 from ..kernels.transforms import MonotoneWarp, Ramps, Rescale
+from ..preprocessing.copies import Source
 from ..state import saved_as
 from .families import Family, Layout, ramp_pieces, table_families, with_levels
 from .learning import Learned
@@ -37,6 +38,18 @@ def pilot_family(pilot: Learned) -> Family:
     """The kernel that was learned on the indicators of the classes, with only its amplitude left to learn."""
     kernel = copy.deepcopy(pilot.kernel).requires_grad_(False)
     return Family(pilot.family.name, kernel, isotropic=pilot.family.isotropic)
+
+
+class Transferred(Learned):
+    """The `pilot_family` learned on ``source``, such that learning from other rows learns the pilot's kernel anew."""
+
+    def __init__(self, pilot: Learned, source: Source, rows: Tensor | slice = slice(None)) -> None:
+        super().__init__(pilot_family(pilot), source, pilot.flexible, pilot.seed, rows)
+        self.pilot = pilot
+        self.family = pilot.family
+
+    def from_rows(self, rows: Tensor) -> Learned:
+        return Transferred(self.pilot.from_rows(rows), self.source, rows)
 
 
 def rank_family(x: Tensor, layout: Layout) -> Family:

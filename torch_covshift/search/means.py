@@ -71,13 +71,7 @@ def target_mean(
         weights = shares if shift.poor_overlap else balanced(shares, *_features(search, shift, held.rows, target))
         value = value + weights @ residuals
         if not shift.poor_overlap:
-            groups, expected = numbered(held.groups[held.rows]), _expected_squares(search, found, shares)
-            source_part = variance_of_sum(residuals - shares @ residuals, expected, weights, shares, groups)
-            parts = torch.stack([source_part, target.variance_of_mean(predictions)])
-            counts = parts.new_tensor([_freedom(weights, groups), _freedom(target.weights, target.codes)])
-            # Welch and Satterthwaite's degrees of freedom for a sum of two variances.
-            freedom = float((parts.sum(0).square() / (parts.square() / counts[:, None]).sum(0)).nan_to_num(1e9).min())
-            errors = parts.sum(0).sqrt() * _widening(freedom)
+            errors, freedom = _standard_errors(search, found, weights, target, predictions)
     if search.settings.measurements:
         value = found.ensemble.limited(value)
     else:
@@ -118,6 +112,24 @@ def variance_of_sum(residuals: Tensor, expected: Tensor, weights: Tensor, shares
     return (1 - group_sums(shares, groups)).clamp_min(1e-6) ** -2 @ (seen + modelled) / 2
 
 
+def _standard_errors(
+    search: Search, found: Findings, weights: Tensor, target: Sample, predictions: Tensor
+) -> tuple[Tensor, float]:
+    """(k,), and their degrees of freedom, where the residuals have these `balanced` weights (h,)."""
+    held = found.held
+    shares, groups = held.mass / held.mass.sum(), numbered(held.groups[held.rows])
+    expected = _expected_squares(search, found, shares)
+    # The errors are the residuals, raised by as much as learning the kernel has flattered them.
+    of_source = variance_of_sum(held.errors - shares @ held.errors, expected, weights, shares, groups)
+    of_target = target.variance_of_mean(predictions)
+    total = of_source + of_target
+    # Welch and Satterthwaite's degrees of freedom for a sum of two variances.
+    inverse = (of_source / total).square() / _freedom(weights[:, None] * expected.sqrt(), groups)
+    inverse += (of_target / total).square() / _freedom(target.weights[:, None], target.codes)
+    freedom = float(1 / inverse.nan_to_num(0).max())
+    return total.sqrt() * _widening(freedom), freedom
+
+
 def _features(search: Search, shift: Shift, rows: Tensor, target: Sample) -> tuple[Tensor, Tensor]:
     """Those that the ratio may use: scaled, at these source rows, and as the target's means."""
     features, scaling = search.features, search.scaling
@@ -138,10 +150,11 @@ def _expected_squares(search: Search, found: Findings, shares: Tensor) -> Tensor
     return torch.outer(noise / (shares @ noise), shares @ found.held.errors.square())
 
 
-def _freedom(weights: Tensor, groups: Tensor) -> float:
-    """Of a variance that is a sum over groups, whose terms go with the squares of the groups' weights."""
-    squares = group_sums(weights, groups).square()
-    return max(1.0, float(squares.sum().square() / squares.square().sum()) - 1)
+def _freedom(sizes: Tensor, groups: Tensor) -> Tensor:
+    """(k,): of the estimated variance of a sum over groups, whose rows' terms have these expected sizes (h, k)."""
+    squares = group_sums(sizes, groups).square()
+    shares = squares / squares.sum(0)
+    return (1 / shares.square().sum(0) - 1).nan_to_num(1).clamp_min(1)
 
 
 def _widening(freedom: float) -> float:
