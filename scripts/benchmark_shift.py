@@ -16,7 +16,7 @@ import torch
 from measure import header, in_new_process, row, timed
 from scipy.special import expit, ndtri
 from scipy.stats import gmean, rankdata
-from tables import NAMES, table
+from tables import table
 
 import torch_covshift as cs
 
@@ -113,7 +113,7 @@ def accuracy(quick: bool) -> None:
     warm_up()
     header("table", "shift", "boosting", "GPyTorch GP", "ShiftRegressor", "covered", "finite")
     results = []
-    names = ["baseball"] if quick else NAMES
+    names = ["baseball"] if quick else UNSEEN
     for name in names:
         for shift, slope in SLOPES.items():
             task = make_task(name, slope, 100 if quick else 500)
@@ -122,10 +122,8 @@ def accuracy(quick: bool) -> None:
             errors = np.array([*errors, task.error(model.predict(task.x_target))]) / peer_error(tuned_rbf, task)
             results.append([*errors, *interval_shares(model, task)])
             row(name, shift, *results[-1])
-    by_table = np.reshape(results, (-1, len(SLOPES), 5))
-    for title, chosen in {"mean of all": by_table, "mean of the unseen": by_table[np.isin(names, UNSEEN)]}.items():
-        for shift, part in zip(SLOPES, chosen.swapaxes(0, 1)):
-            row(title, shift, *gmean(part[:, :3]), *part[:, 3:].mean(0))
+    for shift, part in zip(SLOPES, np.reshape(results, (-1, len(SLOPES), 5)).swapaxes(0, 1)):
+        row("mean", shift, *gmean(part[:, :3]), *part[:, 3:].mean(0))
 
 
 def speed(quick: bool) -> None:

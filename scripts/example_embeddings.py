@@ -44,8 +44,7 @@ def main():
     embeddings = embed(texts, options.model)
     x, y, x_target, y_target = embeddings[~in_target], ratings[~in_target], embeddings[in_target], ratings[in_target]
 
-    # An embedding's coordinates share one unit, so a frozen kernel with a single lengthscale suits them.
-    model = cs.ShiftRegressor(cs.kernels.RBF(1.0).requires_grad_(False)).fit(x, y, x_target)
+    model = cs.ShiftRegressor().fit(x, y, x_target)
     low, high = model.interval(x_target, coverage=0.9)
     print(model.report)
     print(f"\ntarget error of the source mean: {(y.mean() - y_target).square().mean():.3f}")

@@ -73,7 +73,8 @@ class Candidate:
         proof = _PROOF_FOR_FLEXIBLE_KERNEL if self.learned.flexible else _PROOF_FOR_OWN_KERNEL
         factors = self._factors(False)
         plain = self._try(0.0, factors).residuals[factors.index(1.0)]
-        exponents = _EXPONENTS[:1] if self.bench.in_patches else _EXPONENTS  # each costs a whole fit there
+        costly = self.bench.in_patches or self.learned.family.isotropic  # each trial is much of the whole time
+        exponents = _EXPONENTS[:1] if costly else _EXPONENTS
         weighted = [self._try(exponent, [1.0]).residuals[0] for exponent in exponents]
         gains, errors = self._gains(torch.stack(weighted), plain)
         proven, best = bool((gains > proof * errors).any()), int(gains.argmax())
