@@ -102,7 +102,8 @@ def selection(model: ShiftModel, ax: Any = None) -> Any:
         (line,) = ax.plot(kernel.penalties, kernel.risks, label=label)
         ax.plot(kernel.penalty, kernel.risk, "o", color=line.get_color())
     ax.set(xscale="log", yscale="log" if all(min(kernel.risks) > 0 for kernel in kernels) else "linear")
-    ax.legend(loc="upper left", fontsize=8)
+    ax.tick_params("x", which="minor", labelsize=6)
+    ax.legend(fontsize=8)
     return ax.figure
 
 
@@ -207,7 +208,7 @@ def reliability(model: ShiftClassifier, x: Data, y: Data, ax: Any = None) -> Any
 
 
 def summary(model: ShiftModel, x: Data, y: Data = None, coverage: float = 0.9) -> Any:
-    """`shift`, `weights`, `selection` (or `columns`, if no penalties were compared), and `intervals` or `sets`.
+    """`shift`, `weights`, `columns` (or `selection`, for a fit saved without them), and `intervals` or `sets`.
 
     Args:
         model: a fitted one-call model.
@@ -217,8 +218,7 @@ def summary(model: ShiftModel, x: Data, y: Data = None, coverage: float = 0.9) -
     """
     figure, axes = _pyplot().subplots(2, 2, figsize=(11, 8), layout="constrained")
     model = _unwrapped(model)
-    compared = any(len(kernel.penalties) > 1 for kernel in model.report.kernels) or not model.report.columns
-    for draw, ax in zip((shift, weights, selection if compared else columns), axes.flat):
+    for draw, ax in zip((shift, weights, columns if model.report.columns else selection), axes.flat):
         draw(model, ax)
     last: Any = sets if isinstance(model, ShiftClassifier) else intervals
     last(model, x, y, coverage, ax=axes[1, 1])
