@@ -7,16 +7,19 @@ import io
 import lzma
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import torch
 
 import torch_covshift as cs
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
+from torch_covshift.selection.sizes import Sizes
 from torch_covshift.solvers import ConjugateGradient, Nystrom, RandomFeatures
 from torch_covshift.state import FORMAT_VERSION
 
-FILES = {1: "saved_models.pt.xz", 2: "saved_models_2.pt.xz"}  # by format version
+FILES = {1: "saved_models.pt.xz", 2: "saved_models_2.pt.xz", 3: "saved_models_3.pt.xz"}  # by format version
 PENALTIES = [1e-3, 1e-1]
 
 
@@ -94,6 +97,31 @@ def outputs(model, x):
     return [model(x), *(model.interval(x, 0.5) if hasattr(model, "interval") else ())]
 
 
+def raw_table(count):
+    """A column of each kind, and labels. Another ``count`` has other levels."""
+    x, y, _ = (part.numpy() for part in data(count))
+    steps = np.arange(count)
+    columns = {
+        "number": np.where(steps % 5, x[:, 0], np.nan),
+        "few": [("red", "green", None)[step % 3] for step in steps],
+        "many": [f"shop {step % 14 + count % 3}" for step in steps],
+        "ordered": pd.cut(x[:, 1], [0, 0.2, 0.5, 0.8, 1]).rename_categories(["d", "b", "c", "a"]),
+        "date": pd.Timestamp("2020") + pd.to_timedelta(steps * 11, "D"),
+    }
+    return pd.DataFrame(columns), y + steps % 14 / 10
+
+
+def fitted_in_patches():
+    sizes = Sizes(leave_one_out_rows=20, patch_rows=15, patch_centres=6)
+    with mock.patch("torch_covshift.search.regression.sizes_for", return_value=sizes):
+        return cs.ShiftRegressor(ignore="date").fit(*raw_table(42), raw_table(36)[0])
+
+
+def table_outputs(model):
+    query = raw_table(20)[0]
+    return [torch.as_tensor(part) for part in (*outputs(model, query), model.supported(query))]
+
+
 def load(version):
     return torch.load(
         io.BytesIO(lzma.decompress(Path(__file__).with_name(FILES[version]).read_bytes())), weights_only=True
@@ -103,5 +131,7 @@ def load(version):
 if __name__ == "__main__":
     models, query, buffer = {name: fitted(name, *data()) for name in MODELS}, data(4)[0], io.BytesIO()
     saved = {name: (dict(model.state_dict()), query, outputs(model, query)) for name, model in models.items()}
+    patched = fitted_in_patches()
+    saved["raw table"] = dict(patched.state_dict()), str(patched.report), table_outputs(patched)
     torch.save(saved, buffer)
     Path(__file__).with_name(FILES[FORMAT_VERSION]).write_bytes(lzma.compress(buffer.getvalue()))

@@ -13,7 +13,7 @@ from .ratios import truncate
 from .regressor import ShiftRegressor
 from .ridge import KernelRidge, RidgePath, ridge_path
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ConstrainedRegression",

@@ -18,7 +18,7 @@ from .registry import saved_as, saved_name
 State = TypeVar("State")
 Module = TypeVar("Module", bound=nn.Module)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @saved_as("Model")
