@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..grouping import numbered
 from ..kernels import RBF, Linear, Matern, Polynomial, Product, RationalQuadratic, Scaled, Sum, Warped, median_distance
-from ..kernels.base import own_copy
+from ..kernels.base import Kernel, own_copy
 from ..kernels.levels import SameLevel
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Metric, MonotoneWarp, Ramps, Rescale
@@ -85,7 +85,7 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
         warps = [MonotoneWarp(numbers, evening=_EVENING * additive)] if layout.numbers else []
         return Warped(kernel, nn.Sequential(*warps, *transforms)) + Warped(Linear(), slopes)
 
-    def matern(nu: float, lengthscale: float) -> nn.Module:
+    def matern(nu: float, lengthscale: float) -> Kernel:
         if ties is None:
             return Matern(nu, [lengthscale] * width)
         return Warped(Matern(nu, lengthscale), Rescale(rows, 1.0, ties))

@@ -55,7 +55,7 @@ class KernelFeatures:
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """(p,): those of the encoding, then "indicator" for a level's own axis, "point" for a shared one, and "code"."""
+        """(p,): the encoding's, then "indicator" for a level's own axis, "point" for a shared one, and "code"."""
         kinds = ["point" if len(table) > MOST_AXES + 1 else "indicator" for table in self.points for _ in table.T]
         return (*self.encoding.roles, *kinds, *["code"] * len(self.coded))
 
