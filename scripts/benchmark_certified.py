@@ -53,6 +53,7 @@ def nystrom(scale: float) -> None:
 if __name__ == "__main__":
     parser = scaled_parser(__doc__, ["flights", "normal", "nystrom"])
     parser.add_argument("--full-rows", type=int, default=350_000, help="the most rows that also get the full solve")
+    parser.add_argument("--most-rows", type=int, default=1_000_000, help="raise it to fit ten million rows too")
     options = parser.parse_args()
     sizes = {"flights": [100_000, 322_000], "normal": [1_000_000, 10_000_000]}
     header(
@@ -70,6 +71,7 @@ if __name__ == "__main__":
     )
     for part in filter(sizes.get, options.parts):
         for count in (int(size * options.scale) for size in sizes[part]):
-            compare(part, count, count <= options.full_rows)
+            if count <= options.most_rows:
+                compare(part, count, count <= options.full_rows)
     if "nystrom" in options.parts:
         nystrom(options.scale)

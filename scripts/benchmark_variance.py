@@ -1,4 +1,4 @@
-"""Predictive variances beside GPyTorch's. Name parts to run only those: error, cost, approximate.
+"""Predictive variances beside GPyTorch's. Name parts to run only those: error, cost, approximate, certified.
 
 A third of the queries are training rows, a third are new rows, and a third are new rows moved by a deviation in every
 feature. An error is relative, against a dense float64 solve by SciPy; "99%" is its 99th percentile.
@@ -6,6 +6,7 @@ feature. An error is relative, against a dense float64 solve by SciPy; "99%" is 
 
 import math
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,7 @@ CASES = [
     ("flights", "Matern 1/2", 0.5, 1.0),
 ]
 QUERIES, CHECKED_QUERIES = 2000, 60
+COPIES = 25
 LOVE_RANK = 1000  # ten times GPyTorch's default
 
 
@@ -131,5 +133,16 @@ def approximate(scale: float) -> None:
         row(make.__name__, len(task.x), seconds, *errors(found, expected))
 
 
+def certified(scale: float) -> None:
+    """Each row is repeated, so that a dense solve can check the variances of a fit with very many."""
+    header("rows", "method", "fit, seconds", "variances, seconds", "within 5%", "99%")
+    task = Task.from_table("flights", int(12_000 * scale), penalty=1e-6)
+    many = replace(task, x=task.x.repeat(COPIES, 1), y=task.y.repeat(COPIES), weights=task.weights.repeat(COPIES))
+    z = queries(task)
+    unit, model = timed(partial(fitted, many), budget=0)
+    seconds, found = timed(partial(model.variance, z), budget=0)
+    row(len(many.x), model.solution.method, unit, seconds, *errors(found, dense_variances(task, z)))
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, error, cost, approximate)
+    run_parts(__doc__, error, cost, approximate, certified)

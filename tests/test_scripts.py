@@ -51,7 +51,7 @@ def test_with_more_centres_than_rows_the_benchmark_finds_the_exact_error():
 
 
 def test_the_benchmark_of_variances_agrees_with_its_references():
-    for part in ("error", "cost", "approximate"):
+    for part in ("error", "cost", "approximate", "certified"):
         assert all(float(row["within 5%"]) == 1 for row in table("benchmark_variance.py", part, "0.02"))
 
 
