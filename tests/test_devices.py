@@ -14,6 +14,8 @@ from tests.reference import problem, relative_error
 from tests.simulated_cuda import CONSUMER, CUDA, simulated_cuda
 from torch_covshift.kernels import RBF, Linear, Matern, Polynomial, RationalQuadratic, Sobolev
 from torch_covshift.linalg import sparse_inverse
+from torch_covshift.search.families import Layout, with_levels
+from torch_covshift.search.patchwork import Patches, PatchSystem
 from torch_covshift.solvers import Cholesky, ConjugateGradient, Nystrom, RandomFeatures, costs
 from torch_covshift.state import Model
 
@@ -113,6 +115,15 @@ def head(x, y, weights, target):
 def doubly_robust(x, y, weights, target):
     pilot = cs.KernelRidge(RBF())
     return cs.selection.doubly_robust_path(RBF(), x, y, target, PENALTIES, weights, pilot=pilot)(target)
+
+
+@case(cs.ShiftRegressor)
+def patches_with_levels(x, y, weights, target):
+    codes = torch.arange(len(x), device=x.device)[:, None] // 2
+    x, layout = torch.cat([x[:, :1], codes], 1).double(), Layout(1, 1, 1, codes[0], x[0, :1])
+    system = PatchSystem(with_levels(Matern(), x, layout), x, None, Patches(20, 30, 0))
+    model, residuals = system.fit(y.double().reshape(len(x), -1), 0.1, weights.double())
+    return torch.cat([model(x), residuals])
 
 
 @case(cs.ShiftRegressor)

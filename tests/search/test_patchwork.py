@@ -10,10 +10,11 @@ from tests import reference
 from torch_covshift import kernel_operator
 from torch_covshift.kernels import Linear, Matern
 from torch_covshift.kernels.levels import SameLevel
-from torch_covshift.search import patchwork
+from torch_covshift.search import patch_levels, patchwork
 from torch_covshift.search.families import Layout, with_levels
 from torch_covshift.search.patches import cut_into_patches
 from torch_covshift.search.patchwork import Patches, PatchSystem
+from torch_covshift.selection.sizes import Sizes
 
 DAMPING = 0.05
 
@@ -41,6 +42,27 @@ def test_one_patch_is_the_exact_fit_however_few_the_centres(damping, device):
     assert reference.relative_error(model(query) - 5, expected - 5) < 1e-3
     without = reference.ridge(formula, x[1:], y[1:], x[:1], damping / 119, weights[1:])
     np.testing.assert_allclose(reference.array(y[:1] - residuals[:1]), without, atol=1e-3)
+
+
+@pytest.mark.parametrize("wide", [0, 100], ids=["between rows", "between features"])
+def test_patches_are_exact_with_every_row_a_centre_for_levels_within_and_across_them(wide, device, monkeypatch):
+    monkeypatch.setattr(patchwork, "_WIDE", wide)
+    kernel, x, y, weights, query = problem(120, device, levels=60)
+    query[0, 2] = 1000  # as a level of a held-out group may be
+    system = PatchSystem(kernel, x, None, Patches(120, 40, 0))
+    assert system.local.sum() > 10 and (system.places >= 0).sum() > 10
+    model, residuals = system.fit(y, DAMPING, weights)
+    expected = reference.ridge(formula, x, y, query, DAMPING / 120, weights)
+    assert reference.relative_error(model(query) - 5, expected - 5) < 1e-3
+    for row in range(0, 120, 20):
+        kept = torch.arange(120, device=device) != row
+        without = reference.ridge(formula, x[kept], y[kept], x[~kept], DAMPING / 119, weights[kept])
+        np.testing.assert_allclose(reference.array((y - residuals)[~kept]), without, atol=1e-3)
+
+
+def test_rows_are_one_patch_if_joining_their_levels_would_cost_more():
+    codes, sizes = torch.arange(3000.0)[:, None].expand(-1, 4) // 3, Sizes()
+    assert [Patches.for_rows(codes, width, sizes, 0).rows for width in (1, 3, 4)] == [3000, 1000, 1000]
 
 
 def test_many_patches_are_nearer_the_exact_fit_than_their_centres_alone():
@@ -83,7 +105,7 @@ def test_the_fit_is_the_same_without_room_to_keep_the_patches(monkeypatch):
 
 
 def test_levels_past_the_limit_have_no_effect_and_the_most_frequent_keep_theirs(monkeypatch):
-    monkeypatch.setattr(patchwork, "MOST_LEVELS", 5)
+    monkeypatch.setattr(patch_levels, "MOST_LEVELS", 5)
     kernel, x, y, weights, query = problem(300)
     model, _ = PatchSystem(kernel, x, query, Patches(20, 70, 0)).fit(y, DAMPING, weights)
     counts, has_effect = x[:, 2].long().bincount(), model.effects[0, :-1, 0] != 0

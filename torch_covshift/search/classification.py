@@ -121,7 +121,7 @@ def _bench(pilot: Search, every_row: bool) -> Bench:
     if len(source.x) <= sizes.leave_one_out_rows:
         return Bench(source.x, source.groups, None, Exact(), sizes, seed)
     groups = torch.arange(len(source.x), device=source.x.device) if every_row else source.groups
-    return Bench(source.x, groups, None, Patches.for_rows(pilot.layout.width, sizes, seed), sizes, seed)
+    return Bench(source.x, groups, None, Patches.for_rows(source.x, pilot.layout.width, sizes, seed), sizes, seed)
 
 
 def _left_out(learned: Learned, bench: Bench) -> Tensor:

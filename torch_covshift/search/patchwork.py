@@ -2,7 +2,8 @@
 
 The kernel matrix is taken as F F' + D, where F holds Nyström features and level effects, and D is what they miss
 within each patch, plus the noise. That is Snelson and Ghahramani's partially independent conditional (2007). Woodbury's
-identity gives its inverse, and so the fit and the residual of every row when it is left out.
+identity gives its inverse, and so the fit and the residual of every row when it is left out. The effect of a level that
+lies within one patch is part of D.
 """
 
 import math
@@ -27,13 +28,13 @@ from ..selection.validation import holdout_order
 from ..solvers.precision import patch_dtype
 from ..state import frozen_copy, saved_as
 from .matching import coordinates
+from .patch_levels import MOST_LEVELS, PatchFeatures, level_places
 from .patches import Cuts, cut_into_patches
-
-MOST_LEVELS = 4096  # with an effect of their own, in all categories together: their system is dense
 
 _CENTRE_JITTERS = (1e-6, 1e-4)
 _PATCH_JITTERS = (0.0, 1e-8, 1e-6, 1e-4)
 _FEWEST_FUSED_QUERIES = 500  # the blocks are small, but so many are worth loading the compiled loops for
+_WIDE = 1.5  # features for each row of a patch, above which it is quicker to go by the matrix between its rows
 _MOST_WEIGHTS = 2**24  # of patches at queries, held at once
 _MOST_KEPT_BYTES = 2**30  # of solved features; those of further patches are computed twice
 
@@ -48,9 +49,12 @@ class Patches:
     approximate = True
 
     @classmethod
-    def for_rows(cls, width: int, sizes: Sizes, seed: int) -> Self:
-        """With more centres for wide rows, whose linear trend alone has rank ``width``."""
-        return cls(max(sizes.patch_centres, min(2 * width, sizes.centres)), sizes.patch_rows, seed)
+    def for_rows(cls, x: Tensor, width: int, sizes: Sizes, seed: int) -> Self:
+        """For rows x (n, p) with codes from ``width`` on. Wide rows get more centres, as their trend has that rank."""
+        centres = max(sizes.patch_centres, min(2 * width, sizes.centres))
+        levels = min(MOST_LEVELS, sum(int((codes.long().bincount() > 1).sum()) for codes in x[:, width:].T))
+        # What joins the patches must be a smaller system than that of all rows.
+        return cls(centres, len(x) if levels and len(x) <= centres + levels else sizes.patch_rows, seed)
 
     def describe(self) -> str:
         return f"Patches of up to {self.rows:,} near rows, joined by {self.centres:,} centres"
@@ -83,7 +87,9 @@ class Patchwork(nn.Module):
             values = self._every_patch(x)
         else:
             values = torch.cat([self._near_patches(part) for part in x.split(_MOST_WEIGHTS // len(self.rows))])
-        effects = (table[x[:, column].long()] for column, table in zip(self.columns, self.effects))
+        # A fit without some groups may lack the last levels, which are then new to it.
+        codes = x[:, self.columns].long().clamp_max(self.effects.shape[1] - 1)
+        effects = (table[column] for column, table in zip(codes.T, self.effects))
         return sum(effects, values + self.intercept)
 
     def _weights(self, x: Tensor) -> Tensor:
@@ -111,13 +117,24 @@ class Patchwork(nn.Module):
 
 
 class _Patch(NamedTuple):
-    """D^-1 applied on one patch of b rows, whose features are the ``columns`` (f,) of F."""
+    """D^-1 applied on one patch of b rows, which has f of the features."""
 
-    columns: Tensor
-    features: Tensor  # (b, f): D^-1 F
+    features: PatchFeatures
+    solved: Tensor  # (b, f): D^-1 F
     labels: Tensor  # (b, k): D^-1 y
     diagonal: Tensor  # (b,) of D^-1
-    smooth: Tensor  # (m, b): the Nyström features themselves
+    inverse: Tensor | None  # (b, b): D^-1, where f is far above b
+
+    @property
+    def nbytes(self) -> int:
+        return self.solved.nbytes + self.features.dense.nbytes + (0 if self.inverse is None else self.inverse.nbytes)
+
+    def explained(self, covariance: Tensor) -> Tensor:
+        """(b,): the diagonal of D^-1 F covariance F' D^-1."""
+        if self.inverse is None:
+            return matmul(self.solved, covariance).mul_(self.solved).sum(1)
+        between = self.features.times(self.features.times(covariance).T)
+        return matmul(self.inverse, between).mul_(self.inverse).sum(1)
 
 
 class PatchSystem:
@@ -134,7 +151,7 @@ class PatchSystem:
         self.code_columns = list(levels)
         self.deviations = x.new_tensor(list(levels.values())).sqrt()
         self.codes = x[:, self.code_columns].long()
-        self.places = _level_places(self.codes, len(self.centres) + 1)
+        self.places, self.local = level_places(self.codes, self.patches, len(self.centres) + 1)
 
     def fit(self, y: Tensor, damping: float, weights: Tensor) -> tuple[Patchwork, Tensor]:
         """The fit to labels (n, k) with noise ``damping / weights`` (n,), and its leave-one-out residuals (n, k)."""
@@ -146,52 +163,51 @@ class PatchSystem:
         kept: list[_Patch] = []
         room = min(_MOST_KEPT_BYTES, free_bytes(y.device) // 4)
         for rows in self.patches:
-            patch, products, pull = self._solved(rows, y, noise)
-            precision[patch.columns[:, None], patch.columns] += products
-            pulls[patch.columns] += pull
-            room -= patch.features.nbytes + patch.smooth.nbytes
+            patch = self._solved(rows, y, noise)
+            features, columns = patch.features, patch.features.columns
+            precision[columns[:, None], columns] += features.transposed_times(patch.solved)
+            pulls[columns] += features.transposed_times(patch.labels)
+            room -= patch.nbytes
             kept += [patch] * (room > 0)
         covariance = torch.cholesky_inverse(factor_with_jitter((precision + precision.T) / 2, _PATCH_JITTERS))
         means = covariance @ pulls
         own = y.new_zeros(len(self.patches), max(map(len, self.patches)), y.shape[1])
         shared = means[:count].repeat(len(self.patches), 1, 1)
-        residuals = torch.empty_like(y)
+        duals, residuals = torch.empty_like(y), torch.empty_like(y)
         for index, rows in enumerate(self.patches):
-            patch = kept[index] if index < len(kept) else self._solved(rows, y, noise)[0]
-            features = patch.features
-            own[index, : len(rows)] = dual = patch.labels - features.double() @ means[patch.columns]
-            shared[index] -= patch.smooth.double() @ dual  # the centres account for this much of what the rows add
-            part = covariance[patch.columns[:, None], patch.columns] if self.code_columns else covariance
-            explained = matmul(features, part.to(features.dtype)).mul_(features).sum(1)
-            residuals[rows] = dual / (patch.diagonal - explained).clamp_min(1e-6 * patch.diagonal)[:, None]
-        return self._model(means, self.whitening.T @ shared, own), residuals
+            patch = kept[index] if index < len(kept) else self._solved(rows, y, noise)
+            smooth, columns = patch.features.dense[:count], patch.features.columns
+            own[index, : len(rows)] = duals[rows] = dual = patch.labels - patch.solved.double() @ means[columns]
+            shared[index] -= smooth.double() @ dual  # the centres account for this much of what the rows add
+            part = covariance[columns[:, None], columns] if len(columns) < size else covariance
+            unexplained = patch.diagonal - patch.explained(part.to(smooth.dtype))
+            residuals[rows] = dual / unexplained.clamp_min(1e-6 * patch.diagonal)[:, None]
+        return self._model(means, duals, self.whitening.T @ shared, own), residuals
 
-    def _solved(self, rows: Tensor, y: Tensor, noise: Tensor) -> tuple[_Patch, Tensor, Tensor]:
-        """Also F' D^-1 F and F' D^-1 y."""
+    def _solved(self, rows: Tensor, y: Tensor, noise: Tensor) -> _Patch:
         x, count, noise = self.x[rows], len(self.centres), noise[rows]
         dtype = patch_dtype(self.diagonal[rows], noise)
         block = build_operator(self.kernel, torch.cat([self.centres, x]), x, dtype).block().to(dtype)
         smooth = lower_matmul(self.whitening.to(dtype), block[:count])
-        places = self.places.gather(1, self.codes[rows].T)
+        codes = self.codes[rows].T
+        places, local = self.places.gather(1, codes), self.local.gather(1, codes)
         missed = block[count:].sub_(matmul(smooth.T, smooth))
-        # A level too rare for a column of its own counts as noise.
-        missed.diagonal().add_(noise + self.deviations.square() @ (places < 0).double())
+        # A level that spans patches but is too rare for a column of its own counts as noise.
+        missed.diagonal().add_(noise + self.deviations.square() @ ((places < 0) & ~local).double())
+        for column, within, deviation in zip(codes, local, self.deviations.to(dtype)):
+            missed.addcmul_((column[:, None] == column).to(dtype), within * deviation.square())
         inverse = torch.cholesky_inverse(factor_with_jitter(missed, _PATCH_JITTERS))
-        levels = places[places >= 0].unique()
-        indicators = ((places[:, None] == levels[:, None]) * self.deviations[:, None, None].to(dtype)).sum(0)
-        sides = torch.cat([smooth, torch.ones_like(smooth[:1]), indicators, y[rows].T.to(dtype)])
-        solved = matmul(inverse, sides.T)
-        products, width = matmul(sides, solved), len(sides) - y.shape[1]
-        columns = torch.cat([torch.arange(count + 1, device=x.device), levels])
-        patch = _Patch(
-            columns, solved[:, :width], solved[:, width:].double(), inverse.diagonal().double().clone(), smooth
-        )
-        return patch, products[:width, :width], products[:width, width:]
+        features = PatchFeatures(torch.cat([smooth, torch.ones_like(smooth[:1])]), places.T, self.deviations)
+        solved, labels = features.transposed_times(inverse.T).T, matmul(inverse, y[rows].to(dtype))
+        wide = len(features.columns) > _WIDE * len(rows)
+        return _Patch(features, solved, labels, inverse.diagonal().double().clone(), inverse if wide else None)
 
-    def _model(self, means: Tensor, shared: Tensor, own: Tensor) -> Patchwork:
+    def _model(self, means: Tensor, duals: Tensor, shared: Tensor, own: Tensor) -> Patchwork:
         count = len(self.centres)
         rows = self.x[nn.utils.rnn.pad_sequence(self.patches, batch_first=True)]
         effects = means[self.places] * (self.deviations[:, None] * (self.places >= 0))[:, :, None]
+        for table, codes, local, deviation in zip(effects, self.codes.T, self.local, self.deviations):
+            table.index_put_((codes,), duals * (local[codes, None] * deviation.square()), accumulate=True)
         tensors = {"centres": self.centres, "rows": rows, "shared": shared, "own": own, "effects": effects}
         return Patchwork(self.kernel, self.cuts, self.code_columns, intercept=means[count].clone(), **tensors)
 
@@ -208,14 +224,3 @@ def _centres(ordered: Tensor, x_target: Tensor | None, options: Patches) -> Tens
     drawn = ordered[:0] if x_target is None else x_target[holdout_order(len(x_target), options.seed, ordered.device)]
     drawn = drawn[: options.centres // 2]
     return torch.cat([ordered[:: math.ceil(len(ordered) / (options.centres - len(drawn)))], drawn])
-
-
-def _level_places(codes: Tensor, first: int) -> Tensor:
-    """(c, levels + 1) for codes (n, c): each frequent level's column of F, from ``first`` on, and -1 for the others."""
-    counts = codes.new_zeros(codes.shape[1], int(codes.max()) + 2 if codes.numel() else 1)
-    for column, row in zip(codes.T, counts):
-        row[:] = column.bincount(minlength=len(row))
-    chosen = counts.flatten().argsort(descending=True, stable=True)[: min(MOST_LEVELS, int(counts.count_nonzero()))]
-    places = torch.full_like(counts, -1)
-    places.view(-1)[chosen] = first + torch.arange(len(chosen), device=codes.device)
-    return places

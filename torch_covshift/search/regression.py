@@ -213,7 +213,7 @@ class Search:
         # Far rows of an embedding count almost as much as near ones, so patches would lose more than they save.
         most_rows = self.sizes.exact_rows if family.isotropic else self.sizes.leave_one_out_rows
         if len(x) > most_rows and settings.flexible and settings.solver is None and settings.penalty is None:
-            return Patches.for_rows(self.layout.width, self.sizes, settings.seed)
+            return Patches.for_rows(x, self.layout.width, self.sizes, settings.seed)
         solver = solver_for(x, settings.solver, self.sizes, settings.seed, settings.kernel is None)
         if solver.given_rows is not None:
             solver = solver.with_rows(self.scaling(solver.given_rows.to(x.device)))
