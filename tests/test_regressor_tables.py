@@ -172,6 +172,33 @@ def test_a_kernel_or_solver_of_ones_own_takes_raw_tables(options):
     assert np.mean((found.predict(Z) - TARGET_TRUTH) ** 2) < 0.2 * TARGET_TRUTH.var()
 
 
+@pytest.mark.parametrize(
+    ("names", "culprit"), [(["member", "price"], "member"), (["order_id", "price"], "order_id"), (["size"], "size")]
+)
+def test_a_kernel_that_goes_by_position_is_refused_where_columns_move(names, culprit):
+    x = X.assign(member=np.where(X.member, "yes", "no"))[names][:60]
+    with pytest.raises(ValueError, match=f"positions.*'{culprit}'"):
+        cs.ShiftRegressor(cs.kernels.RBF([1.0, 10.0]).requires_grad_(False)).fit(x, Y[:60])
+    assert np.isfinite(
+        cs.ShiftRegressor(cs.kernels.RBF("median").requires_grad_(False)).fit(x, Y[:60]).predict(x)
+    ).all()
+
+
+def test_a_constant_category_alone_gives_the_mean_and_many_left_out_columns_are_counted():
+    x = pd.DataFrame({"land": ["here"] * 30} | {f"empty {j}": np.nan for j in range(50)})
+    found = cs.ShiftRegressor().fit(x, Y[:30], x)
+    assert found.predict(x) == pytest.approx(Y[:30].mean(), abs=0.05)
+    assert not found.supported(x.assign(land="there")).any()
+    assert "and 30 more." in " ".join(str(found.report).split())
+
+
+def test_patches_hold_out_groups_that_are_also_a_column(patches):
+    units = np.arange(210) // 3
+    x = pd.DataFrame({"price": X.price[:210], "unit": pd.Categorical(units)})
+    report = cs.ShiftRegressor().fit(x, noisy(np.resize(SHOPS, 70)[units]), groups=units // 3).report
+    assert report.solver.startswith("Patches") and report.source_error > 0.8 * SHOPS.std()
+
+
 def test_a_batch_label_that_the_fit_does_not_use_is_left_out_of_the_ratio():
     x, z = X.assign(batch=np.resize(["a", "b", "c"], len(X))), Z.assign(batch="d")
     with pytest.warns(cs.OverlapWarning, match="'batch'"):

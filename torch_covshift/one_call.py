@@ -27,7 +27,7 @@ from .runtime.randomness import check_seed
 from .search.calibration import outweighed
 from .search.effects import column_effects, doubt_of_new_levels
 from .search.ensemble import Ensemble
-from .search.families import example_kernel
+from .search.families import example_kernel, has_units, treats_features_alike
 from .search.features import KernelFeatures
 from .search.means import TargetMean, target_mean
 from .search.regression import WEIGHTINGS, Findings, Search, Settings
@@ -173,6 +173,12 @@ class ShiftModel(Model[Fit]):
         if len(source.x) < 2:
             raise ValueError("x needs at least 2 rows whose weights are not 0")
         require_groups(source.groups)
+        moved = features.moved_columns(tables.schema)
+        if kernel is not None and moved and has_units(kernel) and not treats_features_alike(kernel, source.x):
+            raise ValueError(
+                f"kernel goes by the features' positions, but the kind or the gaps of the column {moved[0]!r} change "
+                "those: pass only numbers without gaps or ids, or a kernel that treats all features alike"
+            )
         estimator = ShiftEstimator(tables, self.ratio, self.ignore, self.seed)
         needs = {"doubly_robust": estimator.has_target, "truncated": estimator.has_ratio}
         if not needs.get(self.weighting, True):

@@ -19,7 +19,7 @@ from .state import saved_as
 
 _WIDTH, _INDENT = 100, 11
 _MOST_NAMED = 5
-_MOST_COLUMNS = 8
+_MOST_COLUMNS, _MOST_LEFT_OUT = 8, 20
 _LEFT_OUT = {"id": "an id", "text": "free text", "empty": "no value in the source"}
 _NO_GAIN = 5e-4  # which would be printed as 0.0%
 
@@ -213,7 +213,7 @@ class Report:
 
     def _left_out(self) -> list[str]:
         named = [f"{each.name!r} ({_LEFT_OUT[each.kind]})" for each in self.columns if each.kind in _LEFT_OUT]
-        return [f"Left out: {', '.join(named)}."] if named else []
+        return [f"Left out: {_some(named, _MOST_LEFT_OUT)}."] if named else []
 
     def _columns(self) -> list[str]:
         used = [each for each in self.columns if each.kind not in _LEFT_OUT]
@@ -340,10 +340,10 @@ class Report:
         return [f"{self.share_infinite:.1%} of the target's 90% intervals are infinite."]
 
 
-def _some(texts: Iterable[str]) -> str:
+def _some(texts: Iterable[str], most: int = _MOST_NAMED) -> str:
     texts = list(texts)
-    rest = f" and {len(texts) - _MOST_NAMED} more" if len(texts) > _MOST_NAMED else ""
-    return ", ".join(texts[:_MOST_NAMED]) + rest
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
 
 
 def _count(number: int, noun: str) -> str:

@@ -11,6 +11,8 @@ from ..grouping import numbered
 from ..kernels import RBF, Linear, Matern, Polynomial, Product, RationalQuadratic, Scaled, Sum, Warped, median_distance
 from ..kernels.base import Kernel, own_copy
 from ..kernels.levels import SameLevel
+from ..kernels.median import set_medians
+from ..kernels.pairs import Pairs
 from ..kernels.stationary import Stationary
 from ..kernels.transforms import Metric, MonotoneWarp, Ramps, Rescale
 from ..kernels.tree import ColumnRange
@@ -183,6 +185,18 @@ def has_units(kernel: nn.Module) -> bool:
     """Whether the kernel may depend on the features' own units and origin, which scaling would then falsify."""
     frozen = any(not parameter.requires_grad for parameter in kernel.parameters())
     return frozen or any(type(module) not in _UNITLESS for module in kernel.modules())
+
+
+def treats_features_alike(kernel: nn.Module, x: Tensor) -> bool:
+    """Whether the kernel takes rows like x (n, p), with the same values whatever the order of the features."""
+    rows = x[:: math.ceil(len(x) / _COUNTED_ROWS)].double()
+    kernel = own_copy(kernel).to(x.device)
+    try:
+        kernel = set_medians(kernel, rows)
+        given, moved = (Pairs(part, part).evaluate(kernel) for part in (rows, rows.roll(1, 1)))
+    except (IndexError, RuntimeError, ValueError):  # it expects another number of features
+        return False
+    return torch.allclose(given, moved, rtol=1e-3, atol=1e-4 * float(given.abs().max()), equal_nan=True)
 
 
 def own_family(kernel: nn.Module, x: Tensor) -> Family:

@@ -36,6 +36,8 @@ class KernelFeatures:
     def of(cls, schema: Schema, cells: Tensor, weights: Tensor, codes: bool, seed: int) -> Self:
         """From the source's cells (n, d) and weights (n,). ``codes`` says whether the kernel knows what codes are."""
         encoding = Encoding.of(schema, cells, weights, most_levels=0)
+        if not (encoding.roles or len(encoding.level_owners)):  # only constant categories, but a kernel needs a feature
+            encoding = replace(encoding, level_owners=encoding.sizes.nonzero()[0])
         counts = encoding.level_counts.tolist()
         ordered = [schema.columns[owner].kind == "ordered" for owner in encoding.level_owners.tolist()]
         unordered = (index for index in range(len(counts)) if not ordered[index])
@@ -64,6 +66,14 @@ class KernelFeatures:
         """(p,): the column that each feature comes from."""
         repeated = [index for index, table in zip(self.placed, self.points) for _ in range(table.shape[1])]
         return torch.cat([self.encoding.owners, self.encoding.level_owners[[*repeated, *self.coded]]])
+
+    def moved_columns(self, schema: Schema) -> list[str]:
+        """The names of the columns that are not just one number each; none if the features are the columns in order."""
+        owners = self.owners.tolist()
+        if owners == list(range(len(schema.columns))):
+            return []
+        others = {owner for owner, role in zip(owners, self.roles) if role != "number"}
+        return [column.name for j, column in enumerate(schema.columns) if j in others or j not in owners]
 
     def have_role(self, *roles: str) -> Tensor:
         """(p,) bool."""
