@@ -77,4 +77,4 @@ def test_the_benchmark_of_the_mean_undoes_the_tilt():
 
 def test_the_lalonde_example_has_the_experiments_effect():
     lines = run("example_lalonde.py", "--quick").splitlines()
-    assert "1,794 (" in lines[1] and "unknown" in lines[-1]
+    assert "1,794 (" in lines[1] and len(lines) == 7

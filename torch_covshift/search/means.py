@@ -68,7 +68,7 @@ def target_mean(
     errors = torch.full_like(value, math.inf)
     if held.mass.any():
         shares = held.mass / held.mass.sum()
-        weights = shares if shift.poor_overlap else balanced(shares, *_features(search, shift, held.rows, target))
+        weights = shares if shift.poor_overlap else balanced(shares, *_features(search, shift, found, target))
         value = value + weights @ residuals
         if not shift.poor_overlap:
             errors, freedom = _standard_errors(search, found, weights, target, predictions)
@@ -130,10 +130,13 @@ def _standard_errors(
     return total.sqrt() * _widening(freedom), freedom
 
 
-def _features(search: Search, shift: Shift, rows: Tensor, target: Sample) -> tuple[Tensor, Tensor]:
-    """Those that the ratio may use: scaled, at these source rows, and as the target's means."""
-    features, scaling = search.features, search.scaling
-    used = ~((shift.idle | shift.ignored)[features.owners] | features.have_role("code"))
+def _features(search: Search, shift: Shift, found: Findings, target: Sample) -> tuple[Tensor, Tensor]:
+    """Those that the user does not ignore: scaled, at the held-out rows, and as the target's means.
+
+    Idle ones count: an effect that is small beside the noise may still be large beside a standard error.
+    """
+    features, scaling, rows = search.features, found.ensemble.scaling, found.held.rows
+    used = ~(shift.ignored[features.owners] | features.have_role("code"))
     used = used if scaling.kept is None else used[scaling.kept]
     x, goal = search.first.source.x[rows][:, used], target.mean(scaling(target.rows))[used]
     if search.settings.kernel is None:
