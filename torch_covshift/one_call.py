@@ -21,10 +21,11 @@ from .queries import as_queries
 from .ratios import Ratio
 from .ratios.reading import Ignore
 from .ratios.samples import Sample
-from .report import Report, column_reports
+from .report import Report
 from .runtime.precision import full_precision
 from .runtime.randomness import check_seed
 from .search.calibration import outweighed
+from .search.columns import column_reports
 from .search.effects import column_effects, doubt_of_new_levels
 from .search.ensemble import Ensemble
 from .search.families import example_kernel, has_units, treats_features_alike
