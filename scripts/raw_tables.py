@@ -27,9 +27,7 @@ class Table(NamedTuple):
 NUMBERS = {
     "lectures": Table("lme4", "InstEval", "y", "lectage", codes=("s", "d", "dept")),
     "storms": Table("dplyr", "storms", "wind", "lat", ("category", "status")),
-    "airport weather": Table("nycflights13", "weather", "pressure", "temp", dates=("time_hour",)),
     "road race": Table("mosaicData", "TenMileRace", "net", "age", ("time",)),
-    "life expectancy": Table("dslabs", "gapminder", "life_expectancy", "year"),
     "developers' pay": Table("modeldata", "stackoverflow", "Salary", "YearsCodedJob"),
     "births": Table("mosaicData", "Births", "births", "year", dates=("date",)),
     "pupils": Table("AER", "STAR", "math3", "read3"),

@@ -259,5 +259,5 @@ def test_ranks_undo_skew_and_stay_flat_beyond_the_range():
     x = torch.stack([(9 * even).exp(), (even > 0.98).double(), 0 * even], 1)
     ranks = RankWarp(x)
     torch.testing.assert_close(ranks(x)[:, 0], (even - 0.5) / even.std(), atol=0.05, rtol=0)
-    assert ranks(x)[:, 1].std() == pytest.approx(1) and not ranks(x + 1)[:, 2].any()
+    assert ranks(x)[:, 1].std(correction=0) == pytest.approx(1) and not ranks(x + 1)[:, 2].any()
     torch.testing.assert_close(ranks(x[-1:] + 100), ranks(x[-1:]))

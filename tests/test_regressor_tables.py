@@ -123,6 +123,14 @@ def test_patches_lose_little_where_they_take_over_and_are_saved(model, patches):
     np.testing.assert_array_equal(answers(loaded, Z), answers(patched, Z))
 
 
+def test_left_out_errors_in_patches_are_those_of_new_rows_where_only_near_rows_tell(patches):
+    random = np.random.default_rng(9)
+    x = np.c_[random.uniform(0, 60, 2000), random.normal(size=2000)]
+    y = np.sin(3 * x[:, 0]) + random.normal(0, 0.03, 2000)
+    found = cs.ShiftRegressor().fit(x[:1000], y[:1000])
+    assert found.report.source_error / np.sqrt(np.mean((found.predict(x[1000:]) - y[1000:]) ** 2)) > 0.8
+
+
 def test_patches_hold_out_whole_groups(patches):
     groups = np.arange(300) // 5
     shared = np.random.default_rng(3).normal(size=(60, 3))

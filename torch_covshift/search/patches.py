@@ -10,7 +10,9 @@ from ..state import saved_as
 
 _SAMPLE_ROWS = 1000  # for a cut's direction
 _POWER_STEPS = 8
-_BLEND = 0.25  # on each side of a cut, in standard deviations across it
+# On each side of a cut, in standard deviations across it. It is narrow because a patch predicts worse beyond its rows,
+# which its left-out residuals do not show.
+_BLEND = 0.02
 
 
 @saved_as("Cuts")

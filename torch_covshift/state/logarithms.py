@@ -81,6 +81,7 @@ def restored(value: Tensor, exact: Tensor | None) -> Tensor:
     value = value.squeeze(0) if exact.ndim == 0 else value
     if value.shape != exact.shape:
         return value.double()
+    exact = exact.to(value.device)  # functional_call may have put a parameter from another device in place
     # A float64 value may be the float32 one, cast for a call.
     rounded = exact.to(torch.float32 if value.dtype == torch.float64 else value.dtype)
     return value.double() + (exact - rounded).where(value == rounded, 0)
