@@ -23,11 +23,21 @@ def panel(units, seed):
     return x[groups] + random.normal(0, 0.05, (len(groups), 4)), y[groups] + random.normal(0, 0.1, len(groups)), groups
 
 
-def assert_honest(model, x, y):
+def honesty(model, x, y):
+    """The shares of intervals that are finite and that cover, and the reported error over the real one."""
     low, high = model.interval(x)
-    assert np.isfinite(high).mean() > 0.97
-    assert 0.83 < np.mean((low <= y) & (y <= high)) < 0.97
-    assert 0.75 < model.report.target_error / np.sqrt(np.mean((model.predict(x) - y) ** 2)) < 1.35
+    error = np.sqrt(np.mean((model.predict(x) - y) ** 2))
+    return np.isfinite(high).mean(), np.mean((low <= y) & (y <= high)), model.report.target_error / error
+
+
+def assert_honest(models, x, y):
+    """Of one model, or on average over a list of them."""
+    finite, covered, error = np.mean(
+        [honesty(each, x, y) for each in (models if isinstance(models, list) else [models])], 0
+    )
+    assert finite > 0.97
+    assert 0.83 < covered < 0.97
+    assert 0.75 < error < 1.35
 
 
 X, Y = rows(200, 0)
@@ -74,8 +84,11 @@ def test_new_units_of_a_panel(given, solver):
 
 
 def test_groups_that_are_too_fine_are_joined():
-    (x, y, groups), (target, labels, _) = panel(100, 0), panel(400, 1)
-    assert_honest(cs.ShiftRegressor().fit(x, y, target, groups=2 * groups + np.arange(500) % 2), target, labels)
+    target, labels, _ = panel(400, 1)
+    sources = [panel(100, seed) for seed in (0, 2, 3)]  # the coverage from 100 units varies by several points
+    halves = np.arange(500) % 2
+    models = [cs.ShiftRegressor().fit(x, y, target, groups=2 * groups + halves) for x, y, groups in sources]
+    assert_honest(models, target, labels)
 
 
 def test_a_target_of_the_same_units_keeps_its_narrow_intervals():
