@@ -22,7 +22,6 @@ RDATASETS: dict[str, tuple[str, str, str, list[str]]] = {  # R package, item, la
     "census": ("AER", "Fertility", "work", []),
 }
 LOGGED_LABELS = {"diamonds", "wages", "ames", "baseball"}
-NAMES = ["flights", *RDATASETS]
 
 
 @cache

@@ -65,6 +65,14 @@ def as_weights(data: Data, x: Tensor, name: str = "weights", *, first_row: int =
     return weights
 
 
+def usable_weights(weights: Data, x: Tensor, name: str) -> Tensor:
+    """`as_weights` without gradients, of which at least one is positive."""
+    weights = as_weights(weights, x, name).detach()
+    if not weights.any():
+        raise ValueError(f"{name} are all zero")
+    return weights
+
+
 def as_groups(groups: Data, x: Tensor, name: str = "groups") -> Tensor:
     """(n,) int64 codes on the device of ``x``, which count from 0 in the order that the groups first appear.
 

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from .. import classifier, regressor, ridge
 from ..frames import as_array
-from ..inputs import Data, as_features, as_weights, column_names, positive_number, require_same_order
+from ..inputs import Data, as_features, as_weights, column_names, positive_number, require_same_order, usable_weights
 from ..kernels import RBF, Matern
 from ..ratios.reading import Ignore
 from ..report import Report
 from ..search.means import TargetMean
-from ..selection.validation import usable_weights
 from ..solvers import Solver
 from .parameters import kernel_parameters, with_parameters
 from .scoring import target_scorer

@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from ..inputs import Data, as_groups, as_weights, require_same_order
+from ..inputs import Data, as_groups, as_weights, require_same_order, usable_weights
 from .schema import Schema
 
 
@@ -41,9 +41,7 @@ class Tables:
         if len(cells) < fewest:
             fault = f"needs at least {fewest} rows, but has {len(cells)}" if fewest > 1 else "has no rows"
             raise ValueError(f"{name} {fault}")
-        mass = as_weights(weights, cells, weights_name).detach()
-        if not mass.any():
-            raise ValueError(f"{weights_name} are all zero")
+        mass = usable_weights(weights, cells, weights_name)
         if not mass.all():
             schema = Schema.of(x, x_target, mass > 0, used=used, names=(name, target_name))
             cells = schema(x, name).detach()
@@ -59,9 +57,7 @@ class Tables:
         if self.target_cells is None:
             raise ValueError("target_weights and target_groups need x_target")
         require_same_order(self.x_target, weights, groups)
-        mass = as_weights(weights, self.target_cells, "target_weights").detach()
-        if not mass.any():
-            raise ValueError("target_weights are all zero")
+        mass = usable_weights(weights, self.target_cells, "target_weights")
         codes = None if groups is None else as_groups(groups, self.target_cells, "target_groups")
         return replace(self, target_weights=mass, target_groups=codes)
 

@@ -26,6 +26,7 @@ _MOST_RAMPS = 256  # each is a column that is held for every row
 _MOST_MIXED_FEATURES = 64  # a full metric has the square of this many parameters
 _FEWEST_MIXED_AXES = 4  # along which the levels of categories can learn to be alike
 _LEVEL_VARIANCE = 0.03  # at the start, of the labels' variance
+_CURVE_GAIN = 2.5  # makes the curve of a number about as large as its line
 _LEVEL_GAIN = 3.0  # makes the effects of a category's levels about as large as the curve of a number
 _EVENING = 0.7  # beside additive curves, a kernel does better on skewed numbers if it sees them almost by rank
 _SCREENED_ROWS = 2000
@@ -103,7 +104,7 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
 
     additive = with_trend(two_scales(reach), additive=True)
     if layout.numbers:
-        additive = additive + Warped(Linear(), Ramps(numbers, ramp_pieces(layout), 2.5 * gain))
+        additive = additive + curves(numbers, gain)
     starts = {
         "two-scale Matern 3/2, learned metric": with_trend(two_scales(1.0), metric()),
         "Matern 1/2, learned metric": with_trend(0.6 * matern(0.5, 1.0), metric(), trend=1.0),
@@ -112,9 +113,10 @@ def table_families(x: Tensor, layout: Layout) -> list[Family]:
     return [Family(name, with_levels(kernel, x, layout), kernel is additive) for name, kernel in starts.items()]
 
 
-def ramp_pieces(layout: Layout) -> int:
-    """Of each number's curve."""
-    return max(1, min(12, _MOST_RAMPS // layout.numbers))
+def curves(numbers: Tensor, gain: float) -> Kernel:
+    """A sum of one curve for each of the scaled numbers (n, d), beside a line of this gain."""
+    pieces = max(1, min(12, _MOST_RAMPS // numbers.shape[1]))
+    return Warped(Linear(), Ramps(numbers, pieces, _CURVE_GAIN * gain))
 
 
 def embedding_families(x: Tensor, layout: Layout) -> list[Family]:

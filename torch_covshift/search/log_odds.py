@@ -6,13 +6,12 @@ import math
 from torch import Tensor, nn
 
 from ..kernels import Linear, Warped
-from ..kernels.transforms import MonotoneWarp, Ramps, Rescale
+from ..kernels.transforms import MonotoneWarp, Rescale
 from ..preprocessing.copies import Source
 from ..state import saved_as
-from .families import Family, Layout, ramp_pieces, table_families, with_levels
+from .families import Family, Layout, curves, table_families, with_levels
 from .learning import Learned
 
-_CURVE_GAIN = 2.5  # makes the curve of a number about as large as its line
 _NARROWEST_PIECE = 1e-9  # of a feature's range
 
 
@@ -66,5 +65,5 @@ def additive_family(x: Tensor, layout: Layout) -> Family:
     gain = 1 / math.sqrt(layout.units)
     kernel: nn.Module = Warped(Linear(), Rescale(x[:, : layout.width], gain, layout.ties))
     if layout.numbers:
-        kernel = kernel + Warped(Linear(), Ramps(x[:, : layout.numbers], ramp_pieces(layout), _CURVE_GAIN * gain))
+        kernel = kernel + curves(x[:, : layout.numbers], gain)
     return Family("additive lines and curves", with_levels(kernel, x, layout))

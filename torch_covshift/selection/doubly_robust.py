@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Columns, Data, as_labels, as_penalties, column_names, like_input, require_same_order
+from ..inputs import (
+    Columns,
+    Data,
+    as_labels,
+    as_penalties,
+    column_names,
+    like_input,
+    require_same_order,
+    usable_weights,
+)
 from ..kernels.base import as_kernel
 from ..kernels.median import set_medians
 from ..operators import kernel_operator
@@ -19,7 +28,7 @@ from ..solvers import Cholesky, ConjugateGradient
 from ..solvers.problem import expansion
 from ..state import Model, frozen_copy, saved_as
 from .sizes import sizes_for
-from .validation import group_count, held_together, labelled_rows, make_splits, target_rows, usable_weights
+from .validation import group_count, held_together, labelled_rows, make_splits, target_rows
 
 
 @saved_as("DoublyRobustFit")

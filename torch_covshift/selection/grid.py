@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_penalties, require_same_length, require_same_order
+from ..inputs import Data, as_penalties, require_same_length, require_same_order, usable_weights
 from ..kernels.base import as_kernel
 from ..kernels.median import awaits_median, set_medians
 from ..solvers import Solver
@@ -26,7 +26,6 @@ from .validation import (
     make_splits,
     part_fitter,
     target_risk,
-    usable_weights,
 )
 
 FOLDS_FOR_WANT_OF_A_CLOSED_FORM = 20

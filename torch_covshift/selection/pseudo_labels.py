@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Data, as_labels, as_penalties, column_names, positive_number, require_same_order
+from ..inputs import Data, as_labels, as_penalties, column_names, positive_number, require_same_order, usable_weights
 from ..ridge import KernelRidge, RidgePath, ridge_path
 from ..solvers import Solver
 from .grid import Kernels, candidate_kernels, is_list
-from .validation import deal_folds, group_count, held_together, labelled_rows, target_risk, target_rows, usable_weights
+from .validation import deal_folds, group_count, held_together, labelled_rows, target_risk, target_rows
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from ..inputs import (
     as_features,
     as_groups,
     as_labels,
-    as_weights,
     positive_integer,
 )
 from ..preprocessing.copies import groups_with_copies
@@ -38,13 +37,6 @@ def target_rows(x_target: Data, x: Tensor, columns: tuple[str, ...] | None) -> T
     if len(rows) == 0:
         raise ValueError("x_target has no rows")
     return rows
-
-
-def usable_weights(weights: Data, x: Tensor, name: str) -> Tensor:
-    weights = as_weights(weights, x, name).detach()
-    if not weights.any():
-        raise ValueError(f"{name} are all zero")
-    return weights
 
 
 def holdout_order(count: int, seed: int, device: torch.device) -> Tensor:
